@@ -3,7 +3,7 @@
 use std::env;
 use std::sync::LazyLock;
 
-use mps_shim_wire::{MAX_FRAME, Order, Report, decode, encode};
+use mps_shim_protocol::{MAX_FRAME, Order, Report, decode, encode};
 
 use crate::docker::print::{Format, render};
 use crate::policy::Event;
@@ -67,7 +67,7 @@ fn proc_files(bytes: &[u8], text: &str) {
     process::scan::Stat::parse(bytes);
     let sockets = report::control::address::parse(text, "mps-shim/77/");
     assert!(sockets.len() <= text.lines().count());
-    mps_shim_wire::DeviceNode::of(bytes);
+    mps_shim_protocol::DeviceNode::of(bytes);
 }
 
 fn limits(_: &[u8], text: &str) {

@@ -5,7 +5,7 @@ use std::ptr;
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUevent, CUevent_flags, CUlimit, CUstream, CUstream_flags,
 };
-use mps_shim_wire::Code;
+use mps_shim_protocol::Code;
 
 use crate::{DeviceAddress, Driver, Result};
 

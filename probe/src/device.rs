@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr;
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute, CUuuid};
-use mps_shim_wire::Gpu;
+use mps_shim_protocol::Gpu;
 
 use crate::{Context, ContextHandle, Driver, Result};
 

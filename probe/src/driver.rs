@@ -5,7 +5,7 @@ use std::ptr;
 
 use cudarc::driver::sys::CUstreamCaptureMode;
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
-use mps_shim_wire::Code;
+use mps_shim_protocol::Code;
 
 use crate::symbols::Symbols;
 use crate::{ContextHandle, Device};

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{
     CUstream, CUuuid,
 };
 use libloading::os::unix::Library;
-use mps_shim_wire::Code;
+use mps_shim_protocol::Code;
 
 use crate::{Error, Result};
 

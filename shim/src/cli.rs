@@ -4,11 +4,10 @@ use std::env;
 use std::ffi::OsString;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_preflight::probe_main;
 
-use crate::commands::{
-    daemon, docker, doctor, drill, exec, generate, health, probe, run, status, stop,
-};
-use crate::exit::{Exit, Failure, Outcome};
+use crate::commands::{daemon, docker, doctor, drill, exec, generate, health, run, status, stop};
 
 /// Lets tenants of a CUDA MPS GPU end in any way without hurting their neighbours.
 #[derive(Parser)]
@@ -48,7 +47,7 @@ pub enum Verb {
     /// Print the man page or shell completions
     Generate(generate::Args),
     #[command(hide = true)]
-    Probe(probe::Args),
+    Probe(probe_main::Args),
 }
 
 impl Verb {
@@ -63,8 +62,8 @@ impl Verb {
             Self::Daemon(args) => daemon::run(args),
             Self::Docker(args) => docker::run(args),
             Self::Drill(args) => drill::run(args),
-            Self::Generate(args) => generate::run(args),
-            Self::Probe(args) => probe::run(args),
+            Self::Generate(args) => generate::run(args, Cli::command()),
+            Self::Probe(args) => probe_main::run(args),
         }
     }
 }

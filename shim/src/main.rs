@@ -1,24 +1,13 @@
 //! The first process of a tenant's container on a GPU shared through CUDA MPS.
+#![forbid(unsafe_code)]
 
-mod agent_library;
-mod checks;
 mod cli;
 mod commands;
-mod docker;
-mod drill;
-mod exit;
-mod log;
-mod mps;
-mod policy;
-mod process;
-mod report;
-mod settings;
-mod supervisor;
-mod sys;
-mod values;
 
 use std::process::ExitCode;
 
+use mps_shim_console::exit::Failure;
+
 fn main() -> ExitCode {
-    cli::parse().and_then(cli::Verb::run).unwrap_or_else(exit::Failure::report).into()
+    cli::parse().and_then(cli::Verb::run).unwrap_or_else(Failure::report).into()
 }

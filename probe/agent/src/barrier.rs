@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use mps_shim_probe::{Context, Error};
-use mps_shim_wire::{Code, Obstacle};
+use mps_shim_protocol::{Code, Obstacle};
 
 use crate::sys::futex;
 

@@ -4,7 +4,7 @@ use std::hint::spin_loop;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use mps_shim_wire::{Obstacle, Report};
+use mps_shim_protocol::{Obstacle, Report};
 use nix::sys::prctl;
 
 use crate::barrier::{self, Progress};

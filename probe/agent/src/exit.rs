@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use mps_shim_wire::Report;
+use mps_shim_protocol::Report;
 
 use crate::barrier::{self, Progress};
 use crate::handshake::{self, Handshake};

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use mps_shim_probe::{BeatKernel, Context, Result, Stream};
-use mps_shim_wire::Code;
+use mps_shim_protocol::Code;
 
 /// A beat on a quiet GPU ends within this. A slower one is looked at again on each later tick.
 const PROMPT: Duration = Duration::from_millis(1);

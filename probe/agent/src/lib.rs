@@ -22,7 +22,7 @@ use std::sync::OnceLock;
 use std::{env, panic, thread};
 
 use mps_shim_probe::Driver;
-use mps_shim_wire::{LINK_VARIABLE, NEXT_INJECTION_VARIABLE};
+use mps_shim_protocol::{LINK_VARIABLE, NEXT_INJECTION_VARIABLE};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 /// The driver compiles the heartbeat's PTX on the calling thread's stack.

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use mps_shim_wire::{MAX_FRAME, Order, Report, Timing, decode, encode};
+use mps_shim_protocol::{MAX_FRAME, Order, Report, Timing, decode, encode};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::sockopt::SendTimeout;

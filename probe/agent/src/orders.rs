@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use mps_shim_wire::{Order, Report};
+use mps_shim_protocol::{Order, Report};
 
 use crate::link::{self, Link};
 use crate::sys::signal;

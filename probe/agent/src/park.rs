@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering:
 use std::thread::{sleep, yield_now};
 use std::time::{Duration, Instant};
 
-use mps_shim_wire::Obstacle;
+use mps_shim_protocol::Obstacle;
 use nix::errno::Errno;
 use nix::unistd::gettid;
 

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
-use mps_shim_wire::Obstacle;
+use mps_shim_protocol::Obstacle;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{gettid, read};

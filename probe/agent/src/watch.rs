@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use mps_shim_probe::{Context, Device, Driver, Error, Result};
-use mps_shim_wire::{Escrow, Gpu, Report, Standing};
+use mps_shim_protocol::{Escrow, Gpu, Report, Standing};
 
 use crate::barrier::{self, Ticket};
 use crate::heartbeat::Heartbeat;

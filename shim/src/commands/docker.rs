@@ -5,12 +5,12 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use clap::Subcommand;
+use mps_shim_console::exit::{Exit, Outcome};
+use mps_shim_console::values::choice;
+use mps_shim_deploy::print::{self, Format};
+use mps_shim_deploy::{Error, Image, Run, Wiring};
 
 use crate::commands::block_on;
-use crate::docker::print::{self, Format};
-use crate::docker::{Error, Image, Run, Wiring};
-use crate::exit::{Exit, Outcome};
-use crate::values::choice;
 
 /// These stand before `run`, so they cannot collide with any of Docker's.
 #[derive(clap::Args)]

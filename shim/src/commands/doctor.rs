@@ -3,14 +3,14 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use crate::agent_library::AgentLibrary;
-use crate::checks::PipeDirectory;
-use crate::checks::check::{Check, worst};
-use crate::checks::probe::Probe;
-use crate::checks::survey::Survey;
-use crate::exit::{Exit, Outcome};
-use crate::process::User;
-use crate::values::duration;
+use mps_shim_console::exit::{Exit, Outcome};
+use mps_shim_console::values::duration;
+use mps_shim_linux::User;
+use mps_shim_preflight::PipeDirectory;
+use mps_shim_preflight::agent_library::AgentLibrary;
+use mps_shim_preflight::check::{Check, worst};
+use mps_shim_preflight::probe::Probe;
+use mps_shim_preflight::survey::Survey;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use clap::{ValueEnum, value_parser};
 use futures_util::StreamExt;
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_console::values::{self, choice};
+use mps_shim_drill::actor::{self, Role};
+use mps_shim_drill::{Plan, Report, Stage, Verdict, Way};
+use mps_shim_mps::gpus::{self, Card};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook_tokio::Signals;
-
-use crate::drill::actor::{self, Role};
-use crate::drill::{self, Plan, Report, Stage, Verdict, Way};
-use crate::exit::{Exit, Failure, Outcome};
-use crate::mps::gpus::{self, Card};
-use crate::values::{self, choice};
 
 const CAUTION: &str = "warning: the drill faults this GPU on purpose. Such a fault has been followed \
     by Xid 109, for which NVIDIA advises a GPU reset, so read the kernel log afterwards";
@@ -66,7 +65,7 @@ async fn direct(args: Args) -> Outcome {
     let mut stage = Stage::new(&card.uuid, plan.queue)?;
     let mut rows = Vec::new();
     let performed = tokio::select! {
-        performed = drill::perform(&plan, &mut stage, &mut rows) => performed,
+        performed = mps_shim_drill::perform(&plan, &mut stage, &mut rows) => performed,
         Some(signal) = signals.next() => {
             Err(Failure::new(Exit::Signal(signal), "the drill was interrupted"))
         }

@@ -2,10 +2,10 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use mps_shim_console::exit::{Outcome, cannot_run};
+use mps_shim_serve::socket::Target;
+
 use super::block_on;
-use crate::exit::Outcome;
-use crate::process::spawn::cannot_run;
-use crate::report::control::Target;
 
 #[derive(clap::Args)]
 pub struct Args {

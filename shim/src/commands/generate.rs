@@ -3,12 +3,10 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use clap::{CommandFactory, Subcommand};
+use clap::Subcommand;
 use clap_complete::Shell;
-
-use crate::cli::Cli;
-use crate::exit::{Exit, Failure, Outcome};
-use crate::values::choice;
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_console::values::choice;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,8 +28,8 @@ enum What {
     },
 }
 
-pub fn run(args: Args) -> Outcome {
-    let mut command = Cli::command().disable_help_subcommand(true);
+pub fn run(args: Args, command: clap::Command) -> Outcome {
+    let mut command = command.disable_help_subcommand(true);
     let mut text = Vec::new();
     match args.what {
         What::Man { directory: None } => clap_mangen::Man::new(command).render(&mut text)?,

@@ -1,9 +1,10 @@
 use std::io::{self, Write};
 
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_serve::socket::Target;
+use mps_shim_serve::text::printable;
+
 use super::block_on;
-use crate::exit::{Exit, Failure, Outcome};
-use crate::report::control::Target;
-use crate::report::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {

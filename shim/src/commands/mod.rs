@@ -7,12 +7,11 @@ pub mod drill;
 pub mod exec;
 pub mod generate;
 pub mod health;
-pub mod probe;
 pub mod run;
 pub mod status;
 pub mod stop;
 
-use crate::exit::Outcome;
+use mps_shim_console::exit::Outcome;
 
 /// Runs a verb's future on this thread alone, where `tokio::task::spawn_local` works.
 pub fn block_on(verb: impl Future<Output = Outcome>) -> Outcome {

@@ -1,8 +1,8 @@
 use std::ffi::OsString;
 
-use crate::exit::Outcome;
-use crate::settings::Settings;
-use crate::{log, supervisor};
+use mps_shim_console::exit::Outcome;
+use mps_shim_console::log;
+use mps_shim_tenant::settings::Settings;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -19,11 +19,13 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let _log = log::start(args.log)?;
     // Through the log, which keeps its format and cannot block.
-    Ok(super::block_on(supervisor::run(args.settings, args.command)).unwrap_or_else(|failure| {
-        if !tracing::enabled!(tracing::Level::ERROR) {
-            return failure.report();
-        }
-        tracing::error!("{}", failure.message);
-        failure.exit
-    }))
+    Ok(super::block_on(mps_shim_tenant::run(args.settings, args.command)).unwrap_or_else(
+        |failure| {
+            if !tracing::enabled!(tracing::Level::ERROR) {
+                return failure.report();
+            }
+            tracing::error!("{}", failure.message);
+            failure.exit
+        },
+    ))
 }

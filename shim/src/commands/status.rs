@@ -1,9 +1,10 @@
 use std::io::{self, Write};
 
+use mps_shim_console::exit::{Exit, Outcome};
+use mps_shim_serve::socket::Target;
+use mps_shim_serve::text;
+
 use super::block_on;
-use crate::exit::{Exit, Outcome};
-use crate::report::control::Target;
-use crate::report::text;
 
 #[derive(clap::Args)]
 pub struct Args {

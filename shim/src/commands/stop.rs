@@ -2,13 +2,13 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_console::values::Brief;
+use mps_shim_serve::socket::{Shim, Target};
 use nix::poll::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::block_on;
-use crate::exit::{Exit, Failure, Outcome};
-use crate::report::control::{Shim, Target};
-use crate::values::Brief;
 
 /// Exits under escrow, and the hold after a crash, go on after the SIGKILL.
 const PAST_DEADLINE: Duration = Duration::from_secs(15);

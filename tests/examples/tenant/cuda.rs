@@ -9,7 +9,7 @@ use std::{mem, ptr, thread};
 
 use libloading::os::unix::Library;
 use mps_shim_probe::{Error, LIBRARY, Result};
-use mps_shim_wire::Code;
+use mps_shim_protocol::Code;
 
 const SPIN: &str = concat!(include_str!("../../../probe/src/spin.ptx"), "\0");
 const ASSERT: &str = concat!(include_str!("assert.ptx"), "\0");

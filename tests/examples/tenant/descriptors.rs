@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixDatagram;
 use std::{fs, mem, process};
 
-use mps_shim_wire::DeviceNode;
+use mps_shim_protocol::DeviceNode;
 use nix::sys::socket::{self, ControlMessage, MsgFlags, UnixAddr, sockopt};
 
 use crate::{Outcome, say};
@@ -55,7 +55,7 @@ pub fn escrow(path: &str) -> Outcome {
 /// Connects to the supervisor as an agent does, and sends `packet` if it is welcomed.
 pub fn pose_as_agent(packet: &str) -> Outcome {
     use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr};
-    let link = std::env::var(mps_shim_wire::LINK_VARIABLE)?;
+    let link = std::env::var(mps_shim_protocol::LINK_VARIABLE)?;
     let name = link.split(':').next().unwrap_or_default();
     let link =
         socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;

@@ -3,8 +3,8 @@
 use std::fs;
 use std::process::Command;
 
+use mps_shim_protocol::LINK_VARIABLE;
 use mps_shim_tests::{Process, Spawn, eventually};
-use mps_shim_wire::LINK_VARIABLE;
 use serde_json::Value;
 
 use crate::engine::{Host, docker, has, inspect, succeed, unique_name};

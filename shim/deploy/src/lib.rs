@@ -1,0 +1,71 @@
+//! A container with the shim and MPS wired in: read from Docker's arguments, written for each platform.
+//!
+//! It never loads CUDA, and never drops a setting that it cannot translate.
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod daemons;
+mod environment;
+mod fields;
+mod flags;
+mod gpu;
+mod image;
+pub mod print;
+mod stopping;
+mod wiring;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use arguments::Run;
+pub use image::Image;
+pub use wiring::Wiring;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "{0:?} is no known option of `docker run`. Give the shim's settings as `-e MPS_SHIM_…`, and \
+         write an option that Docker has added lately as --name=value"
+    )]
+    UnknownFlag(String),
+    #[error("--{0} needs a value")]
+    NoValue(String),
+    #[error("--{flag} {value:?} is not understood; write it like {example}")]
+    BadValue { flag: String, value: String, example: &'static str },
+    #[error("no image is named; write `mps-shim docker run [OPTIONS] IMAGE [COMMAND…]`")]
+    NoImage,
+    #[error("the image has no ENTRYPOINT or CMD to run; give a command after its name")]
+    NoCommand,
+    #[error("cannot run `docker` ({0}); install it, or add it to PATH")]
+    NoDocker(io::Error),
+    #[error("`docker {0}` did not finish in time; check the engine with `docker info`")]
+    DockerHangs(&'static str),
+    #[error("cannot read the ENTRYPOINT and CMD of the image {image:?}: {why}")]
+    Inspect { image: String, why: String },
+    #[error("cannot pull the image {0:?}; check its name, or build or load it first")]
+    Pull(String),
+    #[error("cannot read --env-file {0:?} ({1}); check its path")]
+    EnvFile(String, io::Error),
+    #[error("{name} is wrong: {why}")]
+    Variable { name: &'static str, why: String },
+    #[error("cannot find this binary to mount it ({0}); give its path with --binary")]
+    Binary(io::Error),
+    #[error("Docker cannot mount {0:?}; use a path in UTF-8 that has no colon")]
+    Unmountable(PathBuf),
+    #[error(
+        "CUDA_MPS_PIPE_DIRECTORY is set for you, and {0:?} would bypass that; remove it, and \
+         choose the daemon with `--gpus device=` and --directory"
+    )]
+    PipeDirectoryGiven(String),
+    #[error(
+        "the image starts mps-shim with {0}, which would override the timeouts set here; \
+         have the image set it as a variable"
+    )]
+    TimeoutInImage(String),
+    #[error(transparent)]
+    Daemons(#[from] daemons::Error),
+    #[error(transparent)]
+    Stopping(#[from] stopping::Error),
+    #[error("--{flag} {value:?} cannot be written for {target}; {remedy}")]
+    Untranslatable { flag: String, value: String, target: &'static str, remedy: &'static str },
+}

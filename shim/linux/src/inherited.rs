@@ -1,0 +1,63 @@
+//! The signal state and standard descriptors that the shim was started with, for the workload to get.
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::OnceLock;
+use std::{mem, ptr};
+
+use nix::sys::signal::SigSet;
+
+struct Inherited {
+    mask: SigSet,
+    /// Bit N is for signal N + 1.
+    ignored: u64,
+    closed: [bool; 3],
+}
+
+static INHERITED: OnceLock<Inherited> = OnceLock::new();
+
+/// Before `main`, because Rust's runtime ignores SIGPIPE and opens closed standard descriptors.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = record;
+
+extern "C" fn record() {
+    // SAFETY: all zeroes is a valid `sigaction`, and the pointer is to a live local.
+    let is_ignored = |signal| unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    };
+    INHERITED.get_or_init(|| Inherited {
+        mask: SigSet::thread_get_mask().unwrap_or(SigSet::empty()),
+        ignored: (0..64).filter(|bit| is_ignored(bit + 1)).map(|bit| 1 << bit).sum(),
+        // SAFETY: only asks whether the number is open.
+        closed: [0, 1, 2].map(|number| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0),
+    });
+}
+
+/// Has the child take `terminal`'s foreground, if given, and then undo what the shim has changed.
+pub fn restore_in(command: &mut Command, terminal: Option<RawFd>) {
+    let Some(inherited) = INHERITED.get() else { return };
+    let restore = move || {
+        // SAFETY: these calls take no pointer, and the child owns every descriptor that it has.
+        unsafe {
+            // While SIGTTOU is still ignored.
+            if let Some(terminal) = terminal {
+                libc::tcsetpgrp(terminal, libc::getpid());
+            }
+            for bit in 0..64 {
+                let is_ignored = inherited.ignored >> bit & 1 == 1;
+                libc::signal(bit + 1, if is_ignored { libc::SIG_IGN } else { libc::SIG_DFL });
+            }
+            for (number, _) in (0..).zip(inherited.closed).filter(|&(_, closed)| closed) {
+                libc::close(number);
+            }
+        }
+        Ok(inherited.mask.thread_set_mask()?)
+    };
+    // SAFETY: the closure makes only async-signal-safe calls, and does not allocate.
+    unsafe { command.pre_exec(restore) };
+}

@@ -1,0 +1,15 @@
+//! Processes, descriptors and signals: all the unsafe code that is not CUDA's or the agent's.
+//!
+//! It decides nothing and logs nothing. Each function is safe to call.
+
+pub mod accidents;
+pub mod child;
+pub mod inherited;
+pub mod packet;
+pub mod procfs;
+pub mod signal;
+mod terminal;
+mod user;
+
+pub use terminal::Terminal;
+pub use user::User;

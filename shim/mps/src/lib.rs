@@ -1,0 +1,15 @@
+//! NVIDIA's programs: a control daemon's process, its commands and its log, and the list of GPUs.
+//!
+//! It never loads CUDA and never sends `terminate_client`. Every call has a deadline.
+#![forbid(unsafe_code)]
+
+pub mod control;
+pub mod gpus;
+pub mod greeting;
+pub mod limits;
+pub mod log;
+pub mod process;
+pub mod tool;
+
+/// The second is that of control protocol 3.
+pub const DEFAULT_DIRECTORIES: [&str; 2] = ["/tmp/nvidia-mps", "/run/nvidia-mps"];

@@ -1,0 +1,108 @@
+//! The limits that a daemon gives each of its client processes.
+
+use super::control::{Control, TOOL, ToolError};
+
+#[derive(clap::Args, Clone, Copy)]
+#[group(skip)]
+pub struct Defaults {
+    /// The most memory that one client process may take on each GPU, such as 8G
+    #[arg(long, env = "MPS_SHIM_MEMORY_LIMIT", value_name = "SIZE", value_parser = mebibytes)]
+    memory_limit: Option<u64>,
+    /// The share of a GPU's threads that one client process may use
+    #[arg(long, env = "MPS_SHIM_THREAD_PERCENTAGE", value_name = "PERCENT", value_parser = percentage)]
+    thread_percentage: Option<f64>,
+}
+
+impl Defaults {
+    pub async fn apply(self, control: &Control, gpus: usize) -> Result<(), ToolError> {
+        self.set(control, gpus, "set_default", "").await?;
+        // Defaults are for later servers, and a waiting tenant may have started one already.
+        for server in control.server_pids().await? {
+            self.set(control, gpus, "set", &format!(" {server}")).await?;
+        }
+        Ok(())
+    }
+
+    async fn set(
+        self,
+        control: &Control,
+        gpus: usize,
+        verb: &str,
+        server: &str,
+    ) -> Result<(), ToolError> {
+        let memory = (0..gpus).filter_map(|gpu| {
+            Some(format!("{verb}_device_pinned_mem_limit{server} {gpu} {}M", self.memory_limit?))
+        });
+        let threads = (self.thread_percentage)
+            .map(|share| format!("{verb}_active_thread_percentage{server} {share}"));
+        for command in memory.chain(threads) {
+            // It accepts with silence or with a number, and refuses with a sentence.
+            let said = control.send(&command).await?;
+            if said.starts_with(|first: char| !first.is_ascii_digit()) {
+                return Err(ToolError::Refused {
+                    tool: format!("{TOOL}, given `{command}`,"),
+                    said,
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn mebibytes(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let factor = match unit {
+        "m" | "mb" | "mi" | "mib" => Some(1 << 0),
+        "g" | "gb" | "gi" | "gib" => Some(1 << 10),
+        "t" | "tb" | "ti" | "tib" => Some(1 << 20),
+        _ => None,
+    };
+    (number.trim().parse::<f64>().ok().zip(factor))
+        .map(|(number, factor)| number * f64::from(factor))
+        .filter(|size| (1.0..=f64::from(1 << 24)).contains(size))
+        .map(|size| size as u64)
+        .ok_or_else(|| "write one size from 1M to 16T with its unit, like 8G or 1536M".into())
+}
+
+/// The percentage that the driver will apply, or why it would not do as the text says.
+pub fn thread_percentage(text: &str) -> Result<f64, &'static str> {
+    let text = text.trim();
+    let number = text.strip_suffix('%').unwrap_or(text).trim_end();
+    let is_plain = !number.contains(char::is_alphabetic);
+    match number.parse::<f64>() {
+        Ok(share) if is_plain && share > 0.0 && share <= 100.0 => Ok(share),
+        Ok(_) if is_plain => Err("is out of range, so the driver would silently ignore it"),
+        _ => Err("is not a plain number, so the driver would silently ignore or misread it"),
+    }
+}
+
+fn percentage(text: &str) -> Result<f64, String> {
+    thread_percentage(text)
+        .map_err(|why| format!("it {why}; write a number above 0 and at most 100"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn limits_as_people_type_them() {
+        for text in ["1536M", " 1.5 GiB ", "1.5g", "1536mb"] {
+            assert_eq!(mebibytes(text), Ok(1536), "{text}");
+        }
+        for text in ["", "2048", "0G", "-1G", "0=2G", "2K", "infG", "99T", "2G\nquit"] {
+            assert!(mebibytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_what_the_driver_applies_is_accepted() {
+        for (text, share) in [("50", 50.0), ("50.5", 50.5), ("50%", 50.0), (" 100 ", 100.0)] {
+            assert_eq!(thread_percentage(text), Ok(share), "{text}");
+        }
+        for text in ["0", "-5", "150", "abc", "nan", "inf", "1e1", "50,5", "'50'", "%", "5 0"] {
+            assert!(thread_percentage(text).is_err(), "{text}");
+        }
+    }
+}

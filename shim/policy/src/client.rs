@@ -1,0 +1,150 @@
+//! One CUDA process, from its agent's first word to its departure.
+
+use std::time::{Duration, Instant};
+
+use mps_shim_protocol::{Escrow, Standing};
+use nix::unistd::Pid;
+
+/// An exit under escrow waits up to 2 s for the GPU. A process that outlives this has not exited.
+pub const LONGEST_EXIT: Duration = Duration::from_millis(2500);
+/// An exit that took longer than this was waiting for queued work.
+const IDLE_EXIT: Duration = Duration::from_millis(150);
+/// Covers the one kernel that can be running after an exit that did not wait.
+const BRIEF_HOLD: Duration = Duration::from_millis(250);
+
+pub struct Client {
+    pub pid: Pid,
+    pub command: String,
+    pub standing: Standing,
+    pub step: Step,
+    /// How it will have left, once that is known.
+    pub fate: Option<Departure>,
+    /// Its agent has said that it is leaving undrained.
+    pub left_work: bool,
+    pub last_beat: Option<Instant>,
+    /// The last beat, or the last change of its contexts.
+    pub last_progress: Instant,
+    pub is_stalled: bool,
+    /// When it was first told of a stop.
+    pub asked_at: Option<Instant>,
+    pub unlinked_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Step {
+    Working,
+    Arming {
+        until: Instant,
+    },
+    Armed,
+    /// Frozen at `until` unless it has parked by then.
+    Draining {
+        until: Instant,
+    },
+    Parked,
+    /// Cannot be drained, and is about to be frozen.
+    Stuck,
+    Frozen,
+    Killed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Departure {
+    /// Called `exit`, and waited for its work.
+    Exited,
+    /// Was parked, and ended with no work on the GPU.
+    Drained,
+    Poisoned,
+    /// Crashed, was killed by another, or called `_exit` or `exec`.
+    Abrupt,
+    /// Killed at the deadline, and not known to be quiet.
+    Forced,
+}
+
+impl Departure {
+    pub const ALL: [Self; 5] =
+        [Self::Exited, Self::Drained, Self::Poisoned, Self::Abrupt, Self::Forced];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exited => "exited",
+            Self::Drained => "drained",
+            Self::Poisoned => "poisoned",
+            Self::Abrupt => "abrupt",
+            Self::Forced => "forced",
+        }
+    }
+}
+
+/// A dead client's UVM descriptors, kept open while its last kernels may still be running.
+pub struct Hold {
+    since: Instant,
+    length: Duration,
+    pub had_queue: bool,
+}
+
+impl Hold {
+    /// A workload that runs on may need the memory back, as for its next worker.
+    pub fn until(&self, workload_runs_on: bool) -> Instant {
+        let is_brief = workload_runs_on && !self.had_queue;
+        self.since + if is_brief { self.length.min(BRIEF_HOLD) } else { self.length }
+    }
+}
+
+impl Client {
+    pub fn new(pid: Pid, command: String, now: Instant) -> Self {
+        Self {
+            pid,
+            command,
+            standing: Standing::default(),
+            step: Step::Working,
+            fate: None,
+            left_work: false,
+            last_beat: None,
+            last_progress: now,
+            is_stalled: false,
+            asked_at: None,
+            unlinked_at: None,
+        }
+    }
+
+    pub fn is_linked(&self) -> bool {
+        self.unlinked_at.is_none()
+    }
+
+    pub fn is_poisoned(&self) -> bool {
+        self.standing.fault.is_some()
+    }
+
+    /// With several GPUs, those that have not faulted may still be running its work.
+    pub fn is_wholly_poisoned(&self) -> bool {
+        self.is_poisoned() && self.standing.gpus.len() <= 1
+    }
+
+    pub fn departure(&self) -> Departure {
+        if self.is_wholly_poisoned() {
+            Departure::Poisoned
+        } else {
+            self.fate.unwrap_or(Departure::Abrupt)
+        }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        matches!(self.step, Step::Draining { .. } | Step::Parked)
+    }
+
+    pub fn stalls_at(&self, timeout: Option<Duration>) -> Option<Instant> {
+        let beats = self.step == Step::Working
+            && self.is_linked()
+            && self.fate.is_none()
+            && !self.is_poisoned();
+        Some(self.last_progress + timeout.filter(|_| beats && !self.standing.gpus.is_empty())?)
+    }
+
+    pub fn hold(&self, length: Duration, now: Instant) -> Option<Hold> {
+        let may_have_work =
+            self.departure() == Departure::Abrupt && self.standing.escrow != Escrow::Pending;
+        let had_queue = self.left_work || now - self.unlinked_at? > IDLE_EXIT;
+        (may_have_work && !length.is_zero()).then_some(Hold { since: now, length, had_queue })
+    }
+}

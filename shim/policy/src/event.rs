@@ -1,0 +1,156 @@
+//! What goes into the machine, and what comes out.
+
+use std::fmt;
+use std::time::Duration;
+
+use mps_shim_console::exit::Exit;
+use mps_shim_console::values::signal_name;
+use mps_shim_protocol::{Code, Obstacle, Order, Report};
+use nix::unistd::Pid;
+
+use super::Departure;
+use crate::Tree;
+
+/// One connection of one agent. A pid will not do: a process may `exec` and connect again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClientId(pub u64);
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Started {
+        main: Pid,
+        resident_probe: Option<Pid>,
+        mps_required: bool,
+    },
+    Signal(i32),
+    StopCommand,
+    Reaped {
+        pid: Pid,
+        exit: Exit,
+    },
+    Scanned(Tree),
+    /// Some process has opened the GPU, perhaps with no agent.
+    GpuOpened,
+    Linked {
+        client: ClientId,
+        pid: Pid,
+        command: String,
+    },
+    Reported {
+        client: ClientId,
+        report: Report,
+    },
+    Unlinked {
+        client: ClientId,
+    },
+    WorkloadReady,
+    WorkloadStatus(String),
+    WorkloadStopping,
+    ExtendTimeout(Duration),
+    Tick,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Signal {
+        pid: Pid,
+        signal: i32,
+    },
+    /// SIGKILL for every process of the tenant.
+    KillAll,
+    Tell {
+        client: ClientId,
+        order: Order,
+    },
+    /// Close the link and the descriptors held for this client.
+    Release(ClientId),
+    Log(Note),
+    Restart {
+        after: Duration,
+    },
+    Exit(Exit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    Signal(i32),
+    Command,
+    MainEnded,
+    Fault(Code),
+    Unprotected,
+    OutsideMps,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Signal(signal) => write!(f, "received {}", signal_name(*signal)),
+            Self::Command => f.write_str("asked by mps-shim stop"),
+            Self::MainEnded => f.write_str("the main process ended"),
+            Self::Fault(code) => write!(f, "the GPU faulted with {code}"),
+            Self::Unprotected => f.write_str("a client is unprotected"),
+            Self::OutsideMps => f.write_str("a client is outside MPS"),
+        }
+    }
+}
+
+/// Something that the operator should be told.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Note {
+    Attached {
+        pid: Pid,
+        command: String,
+    },
+    Unprotected {
+        pid: Pid,
+        reason: String,
+    },
+    NoAgent(Pid),
+    OutsideMps(Pid),
+    Limitation {
+        pid: Pid,
+        text: String,
+    },
+    Fault {
+        pid: Pid,
+        code: Code,
+    },
+    KeepsGpuDown,
+    Stalled(Pid),
+    Resumed(Pid),
+    ProbeEnded(Exit),
+    Stopping {
+        cause: Cause,
+        deadline_in: Duration,
+    },
+    Extended {
+        asked: Duration,
+        granted: Duration,
+        deadline_in: Duration,
+    },
+    ExtensionRefused(&'static str),
+    Quiet {
+        pid: Pid,
+        parkings: u32,
+    },
+    CannotDrain {
+        pid: Pid,
+        obstacle: Obstacle,
+    },
+    Frozen(Pid),
+    /// The deadline came with these clients not known to be quiet.
+    Deadline {
+        unsafe_clients: Vec<Pid>,
+    },
+    Departed {
+        pid: Pid,
+        kind: Departure,
+        took: Duration,
+    },
+    Holding {
+        pid: Pid,
+        time: Duration,
+    },
+    Unkillable(Vec<Pid>),
+    OutOfRestarts(u64),
+}

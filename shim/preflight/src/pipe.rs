@@ -1,0 +1,172 @@
+//! The pipe directory that the driver will use, and the daemon behind it.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use mps_shim_mps::DEFAULT_DIRECTORIES;
+use mps_shim_mps::greeting::{self, Greeting, SOCKET};
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, Uid, eaccess};
+
+use super::check::Outlook::{MayPass, WrongSettings};
+use super::check::{Check, Id};
+use super::setting;
+
+const VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+const LONGEST_SOCKET_PATH: usize = 107;
+const REPLACEMENT_POLL: Duration = Duration::from_millis(100);
+const START_DAEMON: &str = "start the control daemon on the host (`mps-shim daemon`)";
+
+pub struct PipeDirectory {
+    pub path: PathBuf,
+    /// Whether the variable names it, as opposed to the driver's default.
+    named: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct SocketIdentity(Option<(u64, i64, i64)>);
+
+impl PipeDirectory {
+    pub fn locate() -> Self {
+        if let Some(path) = setting(VARIABLE).and(env::var_os(VARIABLE)) {
+            return Self { path: path.into(), named: true };
+        }
+        let live =
+            DEFAULT_DIRECTORIES.into_iter().find(|path| greeting::is_listening(Path::new(path)));
+        Self { path: live.unwrap_or(DEFAULT_DIRECTORIES[0]).into(), named: false }
+    }
+
+    /// Whether any variable shows that this process is meant to run under MPS.
+    pub fn is_asked_for() -> bool {
+        let mut names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        names.any(|name| name.starts_with("CUDA_MPS_") && setting(&name).is_some())
+    }
+
+    pub fn captures_unasked(&self) -> bool {
+        !Self::is_asked_for() && greeting::is_listening(&self.path)
+    }
+
+    /// Whether this process's user is kept from the control socket.
+    pub fn is_denied(&self) -> bool {
+        eaccess(&self.path.join(SOCKET), AccessFlags::W_OK) == Err(Errno::EACCES)
+    }
+
+    /// What can be told without connecting. Permission is for the probe to judge, as its own user.
+    pub(super) fn inspect(&self) -> Check {
+        let (id, path, socket) = (Id::PipeDirectory, &self.path, self.path.join(SOCKET));
+        let length = socket.as_os_str().len();
+        if length > LONGEST_SOCKET_PATH {
+            return id.fail(
+                WrongSettings,
+                format!(
+                    "the pipe directory {path:?} is too long: its socket's path has {length} \
+                     bytes, and at most {LONGEST_SOCKET_PATH} fit"
+                ),
+                format!("mount it at a shorter path, and set {VARIABLE} to that"),
+            );
+        }
+        let origin = if self.named { "" } else { " (the default, as no variable names another)" };
+        let fix = format!("{START_DAEMON}, mount its directory here, and name it in {VARIABLE}");
+        let absent =
+            |state| id.fail(MayPass, format!("the pipe directory {path:?}{origin} {state}"), &fix);
+        match fs::metadata(&socket).map_err(|error| error.kind()) {
+            Ok(_) | Err(ErrorKind::PermissionDenied) => {
+                id.pass(format!("{path:?}{origin} has a control socket"))
+            }
+            Err(ErrorKind::NotFound) => match fs::read_dir(path).map(|mut all| all.next()) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    absent("is missing: it does not exist")
+                }
+                Ok(None) => absent("is empty"),
+                _ => absent("has files, but no control socket"),
+            },
+            Err(kind) => id.fail(
+                WrongSettings,
+                format!("the pipe directory {path:?} cannot be used: {kind}"),
+                format!("set {VARIABLE} to the directory that holds the daemon's control socket"),
+            ),
+        }
+    }
+
+    pub(super) fn denied(&self, uid: Uid) -> Check {
+        Id::PipeDirectory.fail(
+            WrongSettings,
+            format!(
+                "uid {uid} is not permitted to open the control socket in {:?}: permission denied",
+                self.path
+            ),
+            "let that user search the directory and write to the socket, or run as the daemon's \
+             user (--user)",
+        )
+    }
+
+    pub(super) fn judge(&self, greeting: Greeting) -> Vec<Check> {
+        let (id, path) = (Id::ControlDaemon, &self.path);
+        match greeting {
+            Greeting::Answered(daemon) => {
+                vec![id.pass(format!("it answers, and runs as uid {}", daemon.uid))]
+            }
+            Greeting::Dead => vec![
+                Id::PipeDirectory.fail(
+                    MayPass,
+                    format!("the pipe directory {path:?} is stale: it was left by a dead daemon"),
+                    format!(
+                        "{START_DAEMON}; if it made its directory anew, restart this container"
+                    ),
+                ),
+                id.fail(MayPass, "it is dead: nothing listens on its socket", START_DAEMON),
+            ],
+            Greeting::Silent => vec![id.fail(
+                MayPass,
+                format!(
+                    "the daemon in {path:?} accepts connections and does not answer: it is \
+                     stopped or wedged, or another connection holds it"
+                ),
+                "close any open nvidia-cuda-mps-control session, or replace the daemon \
+                 (`mps-shim daemon --on-wedge replace` does that unaided)",
+            )],
+            Greeting::Failed(errno) => vec![id.fail(
+                MayPass,
+                format!("the control socket in {path:?} gave no greeting: {}", errno.desc()),
+                "check that the socket is an MPS control daemon's, and read that daemon's log",
+            )],
+        }
+    }
+
+    pub(super) fn check_default(&self) -> Check {
+        if !self.captures_unasked() {
+            return Id::DefaultDirectory.pass("no daemon captures this process unasked");
+        }
+        Id::DefaultDirectory.warn(
+            format!(
+                "a daemon in the default directory {:?} captures this process, which did not ask \
+                 for MPS",
+                self.path
+            ),
+            format!(
+                "set {VARIABLE}: to that directory if you want MPS, or to an empty one, with \
+                 --mps off, to stay out"
+            ),
+        )
+    }
+
+    pub(super) fn socket_identity(&self) -> SocketIdentity {
+        let found = fs::metadata(self.path.join(SOCKET)).ok();
+        SocketIdentity(found.map(|found| (found.ino(), found.ctime(), found.ctime_nsec())))
+    }
+
+    /// Ends when the control socket is no longer this one.
+    pub(super) async fn replaced(&self, socket: SocketIdentity) -> Check {
+        while self.socket_identity() == socket {
+            tokio::time::sleep(REPLACEMENT_POLL).await;
+        }
+        Id::ControlDaemon.fail(
+            MayPass,
+            format!("the daemon in {:?} is being replaced", self.path),
+            "give it more time with --start-timeout, or read its log if it keeps restarting",
+        )
+    }
+}

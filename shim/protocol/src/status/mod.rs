@@ -1,0 +1,3 @@
+//! What `status` prints.
+
+pub mod tenant;

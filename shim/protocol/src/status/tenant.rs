@@ -1,0 +1,87 @@
+//! A tenant's state at one moment.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Code, Gpu};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub state: State,
+    /// The shim's own.
+    pub pid: i32,
+    pub name: Option<String>,
+    pub command: Vec<String>,
+    pub workload_pid: Option<i32>,
+    /// Whether the workload has sent `READY=1`.
+    pub workload_ready: bool,
+    /// The workload's last `STATUS=`.
+    pub workload_status: Option<String>,
+    pub fault: Option<Code>,
+    pub stop: Option<Stop>,
+    pub clients: Vec<Client>,
+    pub restarts: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Starting,
+    Running,
+    Stalled,
+    Stopping,
+    Faulted,
+}
+
+impl State {
+    pub const ALL: [Self; 5] =
+        [Self::Starting, Self::Running, Self::Stalled, Self::Stopping, Self::Faulted];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Stalled => "stalled",
+            Self::Stopping => "stopping",
+            Self::Faulted => "faulted",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stop {
+    pub reason: String,
+    pub elapsed_seconds: f64,
+    /// Until clients are drained, which is the time that the workload has to finish.
+    pub drain_in_seconds: f64,
+    /// Until SIGKILL.
+    pub deadline_in_seconds: f64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Client {
+    pub pid: i32,
+    pub command: String,
+    pub gpus: Vec<Gpu>,
+    pub under_mps: Option<bool>,
+    pub has_agent: bool,
+    pub in_escrow: bool,
+    pub last_beat_seconds_ago: Option<f64>,
+    pub error: Option<Code>,
+}
+
+impl Snapshot {
+    pub fn live(&self) -> Result<(), String> {
+        self.fault.map_or(Ok(()), |code| Err(format!("the GPU faulted: {code}")))
+    }
+
+    pub fn ready(&self) -> Result<(), String> {
+        self.live()?;
+        match self.state {
+            State::Running => Ok(()),
+            State::Starting => Err("the workload has not started".into()),
+            State::Stalled => Err("no heartbeat has finished within the stall timeout".into()),
+            State::Stopping | State::Faulted => Err("the workload is stopping".into()),
+        }
+    }
+}

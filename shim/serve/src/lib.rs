@@ -1,0 +1,23 @@
+//! How a running shim or daemon answers: the socket behind `status`, HTTP, and `sd_notify`.
+//!
+//! It keeps no state of its subject's, and no peer can make it wait.
+#![forbid(unsafe_code)]
+
+mod connections;
+pub mod http;
+pub mod notify;
+pub mod socket;
+pub mod text;
+
+/// What a running shim, a tenant's or the daemon, offers to those who ask. Called on its own thread.
+pub trait Subject {
+    /// The JSON of `status --json` and `/status`.
+    fn status(&self) -> serde_json::Value;
+    /// `Err` says why not.
+    fn live(&self) -> Result<(), String>;
+    fn ready(&self) -> Result<(), String>;
+    fn metrics(&self, registry: &mut prometheus_client::registry::Registry);
+    fn stop(&self);
+    /// Takes the process into the tenant, and gives the variables that it must set.
+    fn adopt(&self, pid: nix::unistd::Pid) -> Result<Vec<(String, String)>, String>;
+}

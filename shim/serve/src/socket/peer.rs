@@ -1,0 +1,48 @@
+//! Who is at the other end of a connection.
+
+use std::os::fd::AsRawFd;
+
+use mps_shim_linux::procfs::numbers;
+use nix::unistd::{Pid, Uid};
+use rustix::process::{PidfdFlags, pidfd_open};
+use tokio::net::UnixStream;
+
+/// A process of this very pid namespace.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub pid: Pid,
+    pub uid: Uid,
+}
+
+impl Peer {
+    /// The kernel gives pid 0 for a process outside this namespace, but a real pid for one in a
+    /// namespace nested in it, as every container is to the host. That one has more pids than we.
+    pub fn of(stream: &UnixStream) -> Option<Self> {
+        let credentials = stream.peer_cred().ok()?;
+        let pid = credentials.pid()?;
+        (pids_of(pid)?.len() == own_pids()?.len())
+            .then(|| Self { pid: Pid::from_raw(pid), uid: credentials.uid().into() })
+    }
+}
+
+/// The effective user of this namespace's first process.
+pub fn uid_of_init() -> Option<Uid> {
+    let status = format!("/proc/{}/status", pids_of(1)?.first()?);
+    numbers(&status, "Uid:")?.get(1).copied().map(Uid::from_raw)
+}
+
+/// A process's pid in each namespace from that of `/proc`, which may be an outer one, to its own.
+fn pids_of(pid: i32) -> Option<Vec<u32>> {
+    let process = rustix::process::Pid::from_raw(pid)?;
+    let by_descriptor = pidfd_open(process, PidfdFlags::empty())
+        .ok()
+        .and_then(|pidfd| numbers(&format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()), "NSpid:"));
+    // Before Linux 5.5 nothing translates, so `/proc` has to be this namespace's.
+    by_descriptor.or_else(|| {
+        (own_pids()?.len() == 1).then(|| numbers(&format!("/proc/{pid}/status"), "NSpid:"))?
+    })
+}
+
+fn own_pids() -> Option<Vec<u32>> {
+    numbers("/proc/self/status", "NSpid:")
+}

@@ -1,0 +1,22 @@
+//! The supervisor: the first process of a tenant, which carries out what the policy decides.
+//!
+//! It never loads CUDA, and never waits without a deadline.
+#![forbid(unsafe_code)]
+
+mod agents;
+mod gpu_opens;
+mod input;
+mod messages;
+mod metrics;
+pub mod notify;
+mod processes;
+mod reap;
+pub mod settings;
+mod setup;
+mod signals;
+mod sockets;
+mod spawn;
+mod supervisor;
+mod tenant;
+
+pub use setup::run;

@@ -1,0 +1,118 @@
+//! The supervisor's words to the operator.
+
+use std::time::Duration;
+
+use mps_shim_console::values::{Brief, signal_name};
+use mps_shim_policy::{Cause, Note, Rules};
+use nix::unistd::Pid;
+use tracing::{debug, error, info, warn};
+
+pub fn timeline(rules: &Rules) {
+    let stop_on: Vec<_> = rules.stop_on.iter().map(|&signal| signal_name(signal)).collect();
+    info!(
+        "on {}: ask the workload at once, drain its GPU work at {}, kill at {} (at most {})",
+        stop_on.join(" or "),
+        Brief(rules.stop_timeout - rules.drain_timeout),
+        Brief(rules.stop_timeout),
+        Brief(rules.max_stop_timeout),
+    );
+}
+
+pub fn restarting(after: Duration) {
+    info!("restarting the workload in {}, once MPS is back", Brief(after));
+}
+
+pub fn may_not_signal(pid: Pid, signal: i32) {
+    error!(
+        pid = pid.as_raw(),
+        "not permitted to send {} to another user's process; keep the KILL capability",
+        signal_name(signal)
+    );
+}
+
+pub fn write(note: Note) {
+    match note {
+        Note::Attached { pid, command } => info!(pid = pid.as_raw(), command, "client attached"),
+        Note::Unprotected { pid, reason } => {
+            warn!(pid = pid.as_raw(), reason, "client is unprotected: it cannot take the escrow")
+        }
+        Note::NoAgent(pid) => warn!(
+            pid = pid.as_raw(),
+            "client is unprotected: it has no agent; let CUDA_INJECTION64_PATH and MPS_SHIM_LINK reach it unchanged"
+        ),
+        Note::OutsideMps(pid) => error!(
+            pid = pid.as_raw(),
+            "client is outside MPS, where no limit applies; run mps-shim doctor with its environment"
+        ),
+        Note::Limitation { pid, text } => {
+            warn!(pid = pid.as_raw(), reason = text, "client is only partly covered")
+        }
+        Note::Fault { pid, code } => error!(
+            pid = pid.as_raw(),
+            code = code.0,
+            "the GPU faulted under this client: {code}; any tenant may have caused it"
+        ),
+        Note::KeepsGpuDown => warn!(
+            "--on-fault report leaves poisoned clients running, which keeps the GPU down for every tenant"
+        ),
+        Note::Stalled(pid) => warn!(
+            pid = pid.as_raw(),
+            "not ready: no heartbeat has finished within the stall timeout"
+        ),
+        Note::Resumed(pid) => info!(pid = pid.as_raw(), "the heartbeat is back"),
+        Note::ProbeEnded(exit) => {
+            warn!(status = exit.code(), "the resident probe has ended; run mps-shim doctor")
+        }
+        Note::Stopping { cause: Cause::MainEnded, .. } => debug!("stopping: {}", Cause::MainEnded),
+        Note::Stopping { cause, deadline_in } => {
+            info!("stopping: {cause}; SIGKILL in {}", Brief(deadline_in))
+        }
+        Note::Extended { asked, granted, deadline_in } if granted == asked => {
+            info!("the workload was granted {}; SIGKILL in {}", Brief(granted), Brief(deadline_in));
+        }
+        Note::Extended { asked, granted, .. } => {
+            warn!(
+                "refused the workload {}, and granted {}; raise --max-stop-timeout",
+                Brief(asked),
+                Brief(granted)
+            );
+        }
+        Note::ExtensionRefused(reason) => warn!("refused the workload more time: {reason}"),
+        Note::Quiet { pid, parkings } => debug!(pid = pid.as_raw(), parkings, "client is quiet"),
+        Note::CannotDrain { pid, obstacle } => {
+            warn!(pid = pid.as_raw(), "client cannot be drained: {obstacle}")
+        }
+        Note::Frozen(pid) => warn!(
+            pid = pid.as_raw(),
+            "client frozen until the deadline, so that its queue runs dry"
+        ),
+        Note::Deadline { unsafe_clients } if unsafe_clients.is_empty() => {
+            warn!("the stop timeout has run out; killing what is left")
+        }
+        Note::Deadline { unsafe_clients } => error!(
+            pids = list(&unsafe_clients),
+            "the stop was unsafe: killing clients that may have work on the GPU; raise --drain-timeout if neighbours fault"
+        ),
+        Note::Departed { pid, kind, took } => info!(
+            pid = pid.as_raw(),
+            how = kind.name(),
+            took_ms = took.as_millis() as u64,
+            "client left"
+        ),
+        Note::Holding { pid, time } => info!(
+            pid = pid.as_raw(),
+            "keeping its GPU memory mapped for up to {}, in case a kernel still runs",
+            Brief(time)
+        ),
+        Note::Unkillable(pids) => {
+            error!(pids = list(&pids), "giving up on processes that outlived SIGKILL")
+        }
+        Note::OutOfRestarts(restarts) => {
+            error!(restarts, "not restarting again: --max-restarts is used up")
+        }
+    }
+}
+
+fn list(pids: &[Pid]) -> String {
+    pids.iter().map(Pid::to_string).collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,47 @@
+//! Starts the shim's two kinds of child. `reap` collects them.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self};
+use std::os::fd::RawFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use mps_shim_console::exit::{Failure, cannot_run};
+use mps_shim_linux::User;
+use nix::unistd::Pid;
+
+/// What the workload and the resident probe have in common.
+pub struct Launcher {
+    pub user: Option<User>,
+    pub variables: Vec<(OsString, OsString)>,
+}
+
+impl Launcher {
+    pub fn workload(&self, line: &[OsString], terminal: Option<RawFd>) -> Result<Pid, Failure> {
+        let mut command = self.command(&line[0]);
+        mps_shim_linux::inherited::restore_in(command.args(&line[1..]), terminal);
+        start(&mut command).map_err(|error| cannot_run(&line[0], &error))
+    }
+
+    pub fn resident_probe(&self) -> io::Result<Pid> {
+        let smallest =
+            [("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "1"), ("CUDA_DEVICE_MAX_CONNECTIONS", "1")];
+        let mut command = self.command("/proc/self/exe".as_ref());
+        command.arg0("mps-shim").args(["probe", "--resident"]).envs(smallest);
+        start(command.stdin(Stdio::null()).stdout(Stdio::null()))
+    }
+
+    fn command(&self, program: &OsStr) -> Command {
+        let mut command = Command::new(program);
+        // In a group of its own, a signal to the shim's group does not reach it twice.
+        command.envs(self.variables.iter().cloned()).process_group(0);
+        if let Some(user) = self.user {
+            user.apply(&mut command);
+        }
+        command
+    }
+}
+
+fn start(command: &mut Command) -> io::Result<Pid> {
+    command.spawn().map(|child| Pid::from_raw(child.id().cast_signed()))
+}

@@ -1,0 +1,202 @@
+//! The loop around the policy: turns what happens into events, and actions into effects.
+
+use std::ffi::OsString;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_linux::Terminal;
+use mps_shim_policy::{Action, Event, OnUnprotected};
+use mps_shim_preflight::agent_library::AgentLibrary;
+use mps_shim_preflight::gate::{Gate, MpsMode, Passed};
+use nix::unistd::Pid;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{sleep, timeout_at};
+
+use crate::input::Input;
+use crate::reap::{self, Change};
+use crate::spawn::Launcher;
+use crate::{agents, gpu_opens, messages, notify, tenant};
+
+/// Breaks with the shim's own end.
+type Flow = ControlFlow<Outcome>;
+
+pub struct Supervisor {
+    pub tenant: Rc<tenant::Tenant>,
+    pub command: Vec<OsString>,
+    pub launcher: Launcher,
+    pub gate: Gate,
+    /// While the gate runs, the only child is its probe, which it reaps itself.
+    pub is_at_gate: bool,
+    pub on_unprotected: OnUnprotected,
+    pub wants_resident_probe: bool,
+    pub agents: agents::Agents,
+    pub terminal: Option<Terminal>,
+    pub gpu_opens: Option<JoinHandle<()>>,
+    pub _library: Option<AgentLibrary>,
+}
+
+impl Supervisor {
+    pub async fn run(mut self, mut inputs: UnboundedReceiver<Input>) -> Outcome {
+        self.open_gate(Duration::ZERO);
+        loop {
+            if let Break(outcome) = self.turn(&mut inputs).await {
+                return outcome;
+            }
+        }
+    }
+
+    async fn turn(&mut self, inputs: &mut UnboundedReceiver<Input>) -> Flow {
+        let wake = self.tenant.machine.borrow().next_wake(Instant::now());
+        let first = match wake {
+            Some(time) => timeout_at(time.into(), inputs.recv()).await.unwrap_or_default(),
+            None => inputs.recv().await,
+        };
+        self.take(first.unwrap_or(Input::Event(Event::Tick)))?;
+        while let Ok(input) = inputs.try_recv() {
+            self.take(input)?;
+        }
+        if self.tenant.machine.borrow().wants_scan(Instant::now()) {
+            let tree = self.tenant.processes.borrow_mut().tree();
+            self.decide(Event::Scanned(tree))?;
+        }
+        Continue(())
+    }
+
+    fn take(&mut self, input: Input) -> Flow {
+        let events = match input {
+            Input::Event(event) => vec![event],
+            Input::Signal(libc::SIGCHLD) => self.reap(),
+            Input::Signal(signal) => {
+                let main = self.tenant.machine.borrow().main_process();
+                if let (libc::SIGCONT, Some(terminal), Some(main)) =
+                    (signal, &mut self.terminal, main)
+                {
+                    terminal.continued(main);
+                }
+                vec![Event::Signal(signal)]
+            }
+            Input::GateDone(passed) => match passed.and_then(|passed| self.start(passed)) {
+                Ok(started) => {
+                    // First, so that a workload that has stopped already is known for what it is.
+                    self.decide(started)?;
+                    self.reap()
+                }
+                Err(failure) => return Break(Err(failure)),
+            },
+            Input::AgentConnected(socket) => {
+                Vec::from_iter(self.agents.admit(socket, &self.tenant))
+            }
+            Input::FromAgent(client, packet) => {
+                Vec::from_iter(self.agents.read(client, packet, &self.tenant))
+            }
+            Input::FromWorkload(packet) => notify::read(&packet, &self.tenant),
+        };
+        events.into_iter().try_for_each(|event| self.decide(event))
+    }
+
+    fn decide(&mut self, event: Event) -> Flow {
+        let actions = self.tenant.machine.borrow_mut().handle(event, Instant::now());
+        for action in actions {
+            match action {
+                Action::Signal { pid, signal } => send(pid, signal),
+                Action::KillAll => self.kill_all(),
+                Action::Tell { client, order } => self.agents.tell(client, &order),
+                Action::Release(client) => self.agents.release(client),
+                Action::Log(note) => {
+                    notify::pass_upward(&note, &self.tenant);
+                    messages::write(note);
+                }
+                Action::Restart { after } => {
+                    messages::restarting(after);
+                    self.open_gate(after);
+                }
+                Action::Exit(exit) => return Break(Ok(exit)),
+            }
+        }
+        Continue(())
+    }
+
+    fn open_gate(&mut self, after: Duration) {
+        self.is_at_gate = true;
+        let (gate, inputs) = (self.gate.clone(), self.tenant.inputs.clone());
+        spawn_local(async move {
+            // Even a zero sleep lasts until the timer's next millisecond.
+            if !after.is_zero() {
+                sleep(after).await;
+            }
+            let _ = inputs.send(Input::GateDone(gate.pass().await));
+        });
+    }
+
+    fn start(&mut self, passed: Passed) -> Result<Event, Failure> {
+        self.is_at_gate = false;
+        if passed.mps_required {
+            // Under `auto`, a restart must not slip past a daemon that has died meanwhile.
+            self.gate.mode = MpsMode::Require;
+        }
+        if let Some(reason) = passed.unprotected {
+            accept_unprotected(self.on_unprotected, &reason)?;
+        }
+        self.gpu_opens
+            .get_or_insert_with(|| gpu_opens::watch(passed.uvm_device, self.tenant.inputs.clone()));
+        let resident_probe =
+            self.wants_resident_probe.then(|| self.launcher.resident_probe()).transpose().map_err(
+                |error| {
+                    Failure::new(
+                        Exit::Shim,
+                        format!(
+                            "cannot start the resident probe: {error}; check that /proc is mounted"
+                        ),
+                    )
+                },
+            )?;
+        let main = self
+            .launcher
+            .workload(&self.command, self.terminal.as_mut().and_then(Terminal::lend))?;
+        tracing::debug!(pid = main.as_raw(), "the workload started");
+        mps_shim_serve::notify::send("READY=1");
+        Ok(Event::Started { main, resident_probe, mps_required: passed.mps_required })
+    }
+
+    fn reap(&mut self) -> Vec<Event> {
+        if self.is_at_gate {
+            return Vec::new();
+        }
+        let machine = self.tenant.machine.borrow();
+        let job = machine.main_process().filter(|_| machine.is_running());
+        let events = reap::changes().filter_map(|(pid, change)| match change {
+            Change::Ended(exit) => Some(Event::Reaped { pid, exit }),
+            Change::Stopped { signal } => {
+                self.terminal.as_mut().filter(|_| job == Some(pid))?.workload_stopped(pid, signal);
+                None
+            }
+        });
+        events.collect()
+    }
+
+    fn kill_all(&self) {
+        let main = self.tenant.machine.borrow().main_process();
+        for pid in main.into_iter().chain(self.tenant.processes.borrow_mut().pids()) {
+            send(pid, libc::SIGKILL);
+        }
+    }
+}
+
+/// Applies `--on-unprotected` to what is known before the workload starts.
+pub fn accept_unprotected(choice: OnUnprotected, reason: &str) -> Result<(), Failure> {
+    let message = format!("CUDA clients here will be unprotected: {reason}");
+    match choice {
+        OnUnprotected::Warn => tracing::warn!("{message}"),
+        OnUnprotected::Exit => return Err(Failure::new(Exit::WrongSettings, message)),
+    }
+    Ok(())
+}
+
+fn send(pid: Pid, signal: i32) {
+    if mps_shim_linux::signal::send(pid, signal) == Err(nix::Error::EPERM) {
+        messages::may_not_signal(pid, signal);
+    }
+}

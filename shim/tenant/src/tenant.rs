@@ -1,0 +1,74 @@
+//! The part of the supervisor that `status`, `stop`, `exec` and HTTP can reach.
+
+use std::cell::RefCell;
+use std::ffi::OsString;
+use std::time::Instant;
+
+use mps_shim_linux::User;
+use mps_shim_policy::{Event, Machine};
+use mps_shim_protocol::status::tenant::Snapshot;
+use mps_shim_serve::Subject;
+use nix::unistd::{Pid, getpid};
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+
+use super::input::{Input, Inputs};
+use crate::metrics::Metrics;
+use crate::processes::Processes;
+
+pub struct Tenant {
+    pub machine: RefCell<Machine>,
+    pub processes: RefCell<Processes>,
+    pub inputs: Inputs,
+    pub beat_seconds: Histogram,
+    pub name: Option<String>,
+    pub user: Option<User>,
+    pub command: Vec<String>,
+    pub variables: Vec<(OsString, OsString)>,
+}
+
+impl Tenant {
+    fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            pid: getpid().as_raw(),
+            name: self.name.clone(),
+            command: self.command.clone(),
+            ..self.machine.borrow().snapshot(Instant::now())
+        }
+    }
+}
+
+impl Subject for Tenant {
+    fn status(&self) -> serde_json::Value {
+        serde_json::json!(self.snapshot())
+    }
+
+    fn live(&self) -> Result<(), String> {
+        self.snapshot().live()
+    }
+
+    fn ready(&self) -> Result<(), String> {
+        self.snapshot().ready()
+    }
+
+    fn metrics(&self, registry: &mut Registry) {
+        let (machine, beat_seconds) = (self.machine.borrow(), &self.beat_seconds);
+        Metrics { status: self.snapshot(), counters: machine.counters(), beat_seconds }
+            .register(registry);
+    }
+
+    fn stop(&self) {
+        let _ = self.inputs.send(Input::Event(Event::StopCommand));
+    }
+
+    fn adopt(&self, pid: Pid) -> Result<Vec<(String, String)>, String> {
+        if !self.machine.borrow().is_running() {
+            return Err("the workload is starting or stopping; try again when it runs".into());
+        }
+        if !self.processes.borrow_mut().adopt(pid) {
+            return Err("the shim cannot see this process in /proc; run as the shim's user".into());
+        }
+        let text = |value: &OsString| value.to_string_lossy().into_owned();
+        Ok(self.variables.iter().map(|(name, value)| (text(name), text(value))).collect())
+    }
+}
