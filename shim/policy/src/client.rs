@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use mps_shim_protocol::{Escrow, Standing};
+use mps_shim_protocol::{Departure, Escrow, Standing};
 use nix::unistd::Pid;
 
 /// An exit under escrow waits up to 2 s for the GPU. A process that outlives this has not exited.
@@ -46,34 +46,6 @@ pub enum Step {
     Stuck,
     Frozen,
     Killed,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Departure {
-    /// Called `exit`, and waited for its work.
-    Exited,
-    /// Was parked, and ended with no work on the GPU.
-    Drained,
-    Poisoned,
-    /// Crashed, was killed by another, or called `_exit` or `exec`.
-    Abrupt,
-    /// Killed at the deadline, and not known to be quiet.
-    Forced,
-}
-
-impl Departure {
-    pub const ALL: [Self; 5] =
-        [Self::Exited, Self::Drained, Self::Poisoned, Self::Abrupt, Self::Forced];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Exited => "exited",
-            Self::Drained => "drained",
-            Self::Poisoned => "poisoned",
-            Self::Abrupt => "abrupt",
-            Self::Forced => "forced",
-        }
-    }
 }
 
 /// A dead client's UVM descriptors, kept open while its last kernels may still be running.

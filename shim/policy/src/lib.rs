@@ -19,11 +19,10 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::Exit;
-use mps_shim_protocol::Code;
+use mps_shim_protocol::{Code, Departure};
 
 use life::Life;
 
-pub use client::Departure;
 pub use event::{Action, Cause, ClientId, Event, Note};
 pub use rules::{OnFault, OnUnprotected, Rules};
 pub use tree::{Process, Tree};

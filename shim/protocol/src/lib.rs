@@ -4,11 +4,14 @@
 #![forbid(unsafe_code)]
 
 mod code;
+mod departure;
 mod frame;
+pub mod host;
 mod message;
 pub mod status;
 
 pub use code::Code;
+pub use departure::Departure;
 pub use frame::{FrameError, MAX_FRAME, decode, encode};
 pub use message::{Escrow, Gpu, Obstacle, Order, Report, Standing, Timing};
 

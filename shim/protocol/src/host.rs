@@ -1,0 +1,111 @@
+//! What a shim and the host's daemon say to each other, one frame in each packet.
+//!
+//! The two may be of different releases. So each side skips a message that it does not know, and a
+//! field that is added must have a default.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Code, Departure};
+
+/// The daemon's `SOCK_SEQPACKET` socket in each pipe directory.
+pub const SOCKET: &str = "mps-shim";
+pub const VERSION: u32 = 1;
+/// In bytes, for the name of a tenant. A shim shortens a longer one.
+pub const LONGEST_NAME: usize = 200;
+
+/// From a shim to the daemon.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Notice {
+    /// The first message on each connection.
+    Hello(Hello),
+    /// The workload waits to start. The daemon answers with an [`Admission`] at once, and with
+    /// another whenever that changes, until it has said `Granted` or `Refused`.
+    Starting,
+    /// The workload runs, with this `directory` of its [`Admission::Granted`].
+    Running {
+        directory: Option<String>,
+    },
+    /// Carries a pidfd of the client, and then its UVM descriptors. The number is the shim's own.
+    Attached {
+        client: u64,
+    },
+    Faulted {
+        client: u64,
+        code: Code,
+    },
+    Departed {
+        client: u64,
+        how: Departure,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hello {
+    pub version: u32,
+    /// The shim's release.
+    pub release: String,
+    /// `--name`, or else what the platform's variables offer.
+    pub name: Option<String>,
+    /// For a tenant with no other name.
+    pub host_name: String,
+    pub cell: Option<String>,
+    /// The tenant's `CUDA_MPS_PINNED_DEVICE_MEM_LIMIT`.
+    pub memory_limit: Option<String>,
+    /// The longest that a stop can take.
+    pub stop_timeout_millis: u64,
+}
+
+/// From the daemon to a shim.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Directive {
+    Admission(Admission),
+    /// After a fault, to each tenant of that server.
+    Blame(Blame),
+    /// Stop as for `mps-shim stop`. The reason reads on from "stopping: ".
+    Stop {
+        reason: String,
+    },
+    /// The tenant's server is about to be ended on purpose, or has died. No tenant faulted it.
+    ServerEnding {
+        reason: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Admission {
+    Granted {
+        /// A cell's pipe directory, relative to the one with the socket.
+        directory: Option<String>,
+        /// The server works, and has a place and memory for a context. So the gate makes none.
+        has_room: bool,
+    },
+    /// For something that should pass by itself, such as a server's start.
+    Wait { reason: String },
+    /// For an operator's `uncordon`. This wait does not use up the default start timeout.
+    Cordoned { reason: String },
+    /// The reason names the remedy.
+    Refused { reason: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Blame {
+    You,
+    Tenant(String),
+    Unknown,
+}
+
+/// A cell's name as people type it. It becomes part of a socket's path, so it is short and plain.
+pub fn cell_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_ascii_lowercase();
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    let begins_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    if begins_well && name.len() <= 63 && name.chars().all(is_plain) {
+        return Ok(name);
+    }
+    Err("write up to 63 letters, digits, `-`, `_` and `.`, beginning with a letter or digit".into())
+}
