@@ -172,3 +172,18 @@ fn only_an_older_driver_needs_the_daemon_s_shared_memory() {
     assert_eq!(wrapped(&apart, &tenant).start().wait(), 139);
     tenant.start().expect("mps=true");
 }
+
+#[test]
+fn nvidia_smi_tells_each_gpu_s_memory_and_condition() {
+    needs_simulator!();
+    let gpu = Gpu::setup().gpus(2).start();
+    let tenant = gpu.tenant("open=1 idle").start();
+    tenant.expect("idle");
+    std::fs::write(gpu.directory().join("sim/recovery-action-1"), "Reset\n").unwrap();
+    let ask = |index, format| {
+        let query = "--query-gpu=memory.used,compute_mode,gpu_recovery_action";
+        gpu.command("nvidia-smi").args([query, "-i", index, format]).finish().stdout
+    };
+    assert_eq!(ask("0", "--format=csv,noheader"), "70 MiB, Default, None\n");
+    assert_eq!(ask("1", "--format=csv,noheader,nounits"), "584, Default, Reset\n");
+}

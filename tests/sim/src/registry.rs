@@ -9,15 +9,20 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::machine::{self, Gpu};
+use crate::machine::{self, Gpu, MEMORY_MIB};
 
 const PREFIX: &str = "user-";
 const RECORD: &str = "record.json";
+pub const SERVER: &str = "nvidia-cuda-mps-server";
+pub const SERVER_MIB: u64 = 70;
+const CONTEXT_MIB: u64 = 514;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Record {
     pub owner: User,
     pub clients: Vec<User>,
+    /// Dead clients, whose memory stays while any process holds their UVM files.
+    pub lingering: Vec<User>,
     pub faulted: bool,
 }
 
@@ -26,6 +31,31 @@ pub struct User {
     pub pid: i32,
     pub program: String,
     pub gpus: Vec<Gpu>,
+}
+
+impl User {
+    /// Allocations are not counted.
+    pub fn used_mib(&self, gpu: Gpu) -> u64 {
+        let size = if self.program == SERVER { SERVER_MIB } else { CONTEXT_MIB };
+        if self.gpus.contains(&gpu) { size } else { 0 }
+    }
+}
+
+/// What a scenario has written to the file `NAME-INDEX`, to change a GPU while programs run.
+pub fn condition(gpu: Gpu, name: &str) -> Option<String> {
+    let text = fs::read_to_string(root().join(format!("{name}-{}", gpu.0))).ok()?;
+    Some(text.trim().into())
+}
+
+pub fn compute_mode(gpu: Gpu) -> String {
+    condition(gpu, "compute-mode").unwrap_or_else(|| "Default".into())
+}
+
+pub fn used_mib(gpu: Gpu) -> u64 {
+    let taken = condition(gpu, "taken-mib").and_then(|size| size.parse().ok()).unwrap_or(0);
+    let users =
+        living().flat_map(|it| it.clients.into_iter().chain(it.lingering).chain([it.owner]));
+    MEMORY_MIB.min(taken + users.map(|user| user.used_mib(gpu)).sum::<u64>())
 }
 
 /// The default is writable in a container with a read-only root.

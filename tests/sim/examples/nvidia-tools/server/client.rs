@@ -33,6 +33,8 @@ pub struct Client {
     /// Gone once the process is, though another one may still hold its device files.
     pub connection: Option<Channel>,
     pub contexts: Vec<Context>,
+    /// Where it had contexts when it went.
+    pub last_gpus: Vec<Gpu>,
     pub page: SharedPage,
     newcomer: Newcomer,
     directory: TempDir,
@@ -49,6 +51,7 @@ impl Client {
             pid,
             connection: None,
             contexts: Vec::new(),
+            last_gpus: Vec::new(),
             page,
             newcomer,
             directory: TempDir::new_in(parent)?,
@@ -99,6 +102,12 @@ impl Client {
 
     pub fn is_forgotten(&self) -> bool {
         self.connection.is_none() && self.open_files.is_empty()
+    }
+
+    pub fn as_lingering(&self) -> Option<User> {
+        let is_mapped = self.open_files.values().any(|&node| node == Node::Uvm);
+        (self.connection.is_none() && is_mapped)
+            .then(|| User { gpus: self.last_gpus.clone(), ..self.as_user() })
     }
 
     pub fn as_user(&self) -> User {

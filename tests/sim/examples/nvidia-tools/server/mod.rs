@@ -13,7 +13,7 @@ use mps_shim_sim::channel::{Channel, retry};
 use mps_shim_sim::clock::{self, Nanos};
 use mps_shim_sim::machine::{self, GPU_NAME, Gpu};
 use mps_shim_sim::protocol::Order;
-use mps_shim_sim::registry::{Entry, Record, User};
+use mps_shim_sim::registry::{self, Entry, Record, User};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::inotify::{InitFlags, Inotify};
 use nix::sys::prctl;
@@ -22,7 +22,7 @@ use nix::sys::signal::Signal;
 use self::client::Client;
 use crate::log::server_log;
 
-pub const PROGRAM: &str = "nvidia-cuda-mps-server";
+pub const PROGRAM: &str = registry::SERVER;
 
 struct Server {
     gpus: Vec<Gpu>,
@@ -115,6 +115,7 @@ impl Server {
                 gpus: self.gpus.clone(),
             },
             clients: self.connected().map(Client::as_user).collect(),
+            lingering: self.clients.iter().filter_map(Client::as_lingering).collect(),
             faulted: self.is_faulted(),
         })
     }

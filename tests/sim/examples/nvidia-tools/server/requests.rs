@@ -114,6 +114,7 @@ impl Server {
     }
 
     fn disconnect(&mut self, index: usize) {
+        self.clients[index].last_gpus = self.clients[index].as_user().gpus;
         while let Some(context) = self.clients[index].contexts.last() {
             self.close_context(index, context.id);
         }
