@@ -7,7 +7,8 @@ use cudarc::driver::sys::{
 };
 use mps_shim_protocol::Code;
 
-use crate::{DeviceAddress, Driver, Result};
+use crate::bound::Bound;
+use crate::{Driver, Result};
 
 /// Names a context without keeping it alive.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,31 +80,27 @@ impl Context {
         Ok(Memory { free: free as u64, total: total as u64 })
     }
 
-    /// Device memory that lasts as long as the context.
-    pub fn allocate(&self, bytes: usize) -> Result<DeviceAddress> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a live local.
-        unsafe { self.enter()?.cuMemAlloc_v2(&mut address, bytes) }.map(|()| DeviceAddress(address))
-    }
-
     /// A non-blocking stream that lasts as long as the context.
     pub fn stream(&self) -> Result<Stream> {
-        let mut stream = ptr::null_mut();
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the pointer is to a live local.
-        unsafe { self.enter()?.cuStreamCreate(&mut stream, flags) }.map(|()| Stream(stream))
+        let create = || {
+            let mut stream = ptr::null_mut();
+            // SAFETY: the pointer is to a live local.
+            unsafe { self.enter()?.cuStreamCreate(&mut stream, flags) }.map(|()| stream)
+        };
+        Bound::make(self, create).map(Stream)
     }
 
     pub fn is_idle(&self, stream: &Stream) -> Result<bool> {
-        // SAFETY: streams are never destroyed, and their owner drops them with their generation.
-        finished(unsafe { self.enter()?.cuStreamQuery(stream.0) })
+        // SAFETY: a stream is destroyed only with its context, which `get` checks.
+        finished(unsafe { self.enter()?.cuStreamQuery(stream.0.get(self)?) })
     }
 
     /// An event that completes after the work now queued on `stream`.
     pub fn mark_stream(&self, stream: &Stream) -> Result<Event<'_>> {
         let event = self.event()?;
         // SAFETY: the event is new, and the stream is valid as in `is_idle`.
-        unsafe { self.driver.0.cuEventRecord(event.handle, stream.0) }.map(|()| event)
+        unsafe { self.driver.0.cuEventRecord(event.handle, stream.0.get(self)?) }.map(|()| event)
     }
 
     /// An event that completes after the work now queued on every stream. Ruins a graph capture.
@@ -151,8 +148,7 @@ impl Drop for Context {
     }
 }
 
-/// Valid in the [`Context::generation`] that made it.
-pub struct Stream(pub(crate) CUstream);
+pub struct Stream(pub(crate) Bound<CUstream>);
 
 pub struct Event<'a> {
     context: &'a Context,

@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUfunction;
 
-use crate::{Context, Result, Stream};
-
-#[derive(Clone, Copy)]
-pub struct DeviceAddress(pub u64);
+use crate::bound::Bound;
+use crate::{Context, DeviceMemory, Result, Stream};
 
 /// Does nothing, which proves that the GPU still runs this context's kernels.
 pub struct BeatKernel(Kernel);
@@ -26,7 +24,7 @@ impl BeatKernel {
     }
 }
 
-/// Writes to device memory for a given time: the drill's work in flight.
+/// Writes the GPU's clock to device memory for a given time: the drill's work in flight.
 pub struct SpinKernel(Kernel);
 
 impl SpinKernel {
@@ -34,33 +32,37 @@ impl SpinKernel {
         Kernel::load(context, concat!(include_str!("spin.ptx"), "\0"), c"mps_shim_spin").map(Self)
     }
 
-    /// `target` needs room for 8 bytes.
+    /// Writes at least once, in nanoseconds, to that word of `memory`.
     pub fn launch(
         &self,
         context: &Context,
         stream: &Stream,
-        mut target: DeviceAddress,
+        memory: &DeviceMemory,
+        word: usize,
         length: Duration,
     ) -> Result<()> {
+        let mut target = memory.address(context, word)?;
         let mut nanoseconds = length.as_nanos() as u64;
-        let mut parameters = [(&raw mut target.0).cast(), (&raw mut nanoseconds).cast()];
+        let mut parameters = [(&raw mut target).cast(), (&raw mut nanoseconds).cast()];
         self.0.launch(context, stream, &mut parameters)
     }
 }
 
-/// Valid in the [`Context::generation`] that loaded it.
-struct Kernel(CUfunction);
+struct Kernel(Bound<CUfunction>);
 
 impl Kernel {
     fn load(context: &Context, terminated_ptx: &str, name: &CStr) -> Result<Self> {
         let symbols = context.enter()?;
-        let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: both strings end in NUL, and the other pointers are to live locals.
-        unsafe {
-            symbols.cuModuleLoadData(&mut module, terminated_ptx.as_ptr().cast())?;
-            symbols.cuModuleGetFunction(&mut function, module, name.as_ptr())?;
-        }
-        Ok(Self(function))
+        let load = || {
+            let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
+            // SAFETY: both strings end in NUL, and the other pointers are to live locals.
+            unsafe {
+                symbols.cuModuleLoadData(&mut module, terminated_ptx.as_ptr().cast())?;
+                symbols.cuModuleGetFunction(&mut function, module, name.as_ptr())?;
+            }
+            Ok(function)
+        };
+        Bound::make(context, load).map(Self)
     }
 
     fn launch(
@@ -74,7 +76,7 @@ impl Kernel {
         // SAFETY: the callers above pass the parameters that their PTX declares.
         unsafe {
             context.enter()?.cuLaunchKernel(
-                self.0,
+                self.0.get(context)?,
                 1,
                 1,
                 1,
@@ -82,7 +84,7 @@ impl Kernel {
                 1,
                 1,
                 0,
-                stream.0,
+                stream.0.get(context)?,
                 parameters,
                 ptr::null_mut(),
             )

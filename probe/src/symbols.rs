@@ -10,7 +10,7 @@ use cudarc::driver::sys::{
 use libloading::os::unix::Library;
 use mps_shim_protocol::Code;
 
-use crate::{Error, Result};
+use crate::{Error, IpcHandle, Result};
 
 macro_rules! symbols {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
@@ -62,6 +62,9 @@ symbols! {
 
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuMemAlloc_v2(address: *mut CUdeviceptr, bytes: usize);
+    cuMemcpyDtoH_v2(host: *mut c_void, device: CUdeviceptr, bytes: usize);
+    cuIpcGetMemHandle(handle: *mut IpcHandle, address: CUdeviceptr);
+    cuIpcOpenMemHandle_v2(address: *mut CUdeviceptr, handle: IpcHandle, flags: c_uint);
     cuMemAllocHost_v2(address: *mut *mut c_void, bytes: usize);
     cuMemFreeHost(address: *mut c_void);
 

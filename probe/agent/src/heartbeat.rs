@@ -55,19 +55,12 @@ impl Heartbeat {
         let kit = match &mut self.kit {
             Some(kit) => kit,
             // At first sight, when the load has the least queued work to wait for.
-            None if is_due => {
-                let kernel = BeatKernel::load(context)?;
-                // The load may have been long, and a reset meanwhile would have freed the kernel.
-                if context.generation()? != generation {
-                    return Ok(None);
-                }
-                self.kit.insert(Kit {
-                    generation,
-                    kernel,
-                    stream: context.stream()?,
-                    in_flight_since: None,
-                })
-            }
+            None if is_due => self.kit.insert(Kit {
+                generation,
+                kernel: BeatKernel::load(context)?,
+                stream: context.stream()?,
+                in_flight_since: None,
+            }),
             None => return Ok(None),
         };
 

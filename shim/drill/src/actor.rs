@@ -9,7 +9,7 @@ use std::{process, thread};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_linux::accidents;
-use mps_shim_probe::{Context, DeviceAddress, Driver, SpinKernel, Stream};
+use mps_shim_probe::{Context, DeviceMemory, Driver, SpinKernel, Stream};
 
 pub const READY: &str = "ready";
 pub const WORKING: &str = "working";
@@ -34,7 +34,7 @@ struct Worker {
     context: Context,
     stream: Stream,
     kernel: SpinKernel,
-    target: DeviceAddress,
+    target: DeviceMemory,
 }
 
 pub fn act(role: Role, queue: Duration) -> Outcome {
@@ -125,11 +125,11 @@ impl Worker {
         }
         let context = device.open_context()?;
         let (kernel, stream) = (SpinKernel::load(&context)?, context.stream()?);
-        Ok(Self { target: context.allocate(size_of::<u64>())?, kernel, stream, context })
+        Ok(Self { target: DeviceMemory::allocate(&context)?, kernel, stream, context })
     }
 
     fn launch(&self, length: Duration) -> mps_shim_probe::Result<()> {
-        self.kernel.launch(&self.context, &self.stream, self.target, length)
+        self.kernel.launch(&self.context, &self.stream, &self.target, 0, length)
     }
 
     fn run_one(&self) -> mps_shim_probe::Result<()> {
