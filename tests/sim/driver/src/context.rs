@@ -117,8 +117,12 @@ impl Context {
         {
             let at = start.saturating_add(FAULT_DELAY);
             match (task, session.link()) {
-                (Task::Kernel(length), _) => {
-                    session.page.work(gpu).add_kernel(start, start.saturating_add(length));
+                (Task::Kernel(length, target), _) => {
+                    let end = start.saturating_add(length);
+                    session.page.work(gpu).add_kernel(start, end);
+                    if let Some((memory, offset)) = state.shared_at(target) {
+                        memory.stamp_until(offset, end);
+                    }
                     continue;
                 }
                 (Task::IllegalAccess, Some(link)) => link.tell(&Request::IllegalAccess { gpu, at }),

@@ -9,6 +9,7 @@ mod knobs;
 mod link;
 mod queue;
 mod session;
+mod shared_memory;
 mod state;
 mod threads;
 mod witness;

@@ -9,7 +9,8 @@ pub type HostFunction = unsafe extern "C" fn(usize);
 
 #[derive(Clone, Copy)]
 pub enum Task {
-    Kernel(Nanos),
+    /// Its length, and the address that it writes to, or 0.
+    Kernel(Nanos, u64),
     IllegalAccess,
     Assert,
     Callback(HostFunction, usize),
@@ -48,7 +49,7 @@ impl Queue {
         let task = self.behind_barrier.pop_front_if(|_| self.barrier.is_none())?;
         let start = self.ends.back().map_or(now, |&end| end.max(now));
         match task {
-            Task::Kernel(length) => self.ends.push_back(start.saturating_add(length)),
+            Task::Kernel(length, _) => self.ends.push_back(start.saturating_add(length)),
             _ => self.barrier = Some(task),
         }
         Some((task, start))

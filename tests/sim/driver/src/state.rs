@@ -7,6 +7,7 @@ use mps_shim_sim::code::{self, Code, Result};
 
 use crate::capture::Capture;
 use crate::queue::{Queue, Task};
+use crate::shared_memory::SharedMemory;
 
 /// An object's handle has its context's id in the upper bits, so a stale one is recognised.
 pub type Handle = usize;
@@ -52,6 +53,8 @@ pub struct State {
     pub objects: BTreeMap<Handle, Object>,
     /// Sizes in bytes, by address.
     pub allocations: BTreeMap<u64, u64>,
+    /// Exported allocations and imported ones, by address.
+    pub shared: BTreeMap<u64, SharedMemory>,
     /// A fault that stays in this context, and when it strikes.
     pub own_fault: Option<(Nanos, Code)>,
     pub has_callback_thread: bool,
@@ -122,6 +125,13 @@ impl State {
     pub fn is_allocated(&self, address: u64) -> bool {
         let below = self.allocations.range(..=address).next_back();
         below.is_some_and(|(start, size)| address - start < *size)
+            || self.shared_at(address).is_some()
+    }
+
+    /// With the address's offset in it.
+    pub fn shared_at(&self, address: u64) -> Option<(&SharedMemory, u64)> {
+        let (start, memory) = self.shared.range(..=address).next_back()?;
+        (address - start < memory.bytes).then_some((memory, address - start))
     }
 
     pub fn used_mib(&self) -> u64 {

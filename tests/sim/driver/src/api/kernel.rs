@@ -20,12 +20,16 @@ unsafe fn read_text(text: *const c_char) -> String {
 /// `parameters` are those that the function's PTX declares.
 unsafe fn task(state: &State, function: Handle, parameters: *const *const u64) -> Result<Task> {
     Ok(match state.objects.get(&function) {
-        Some(Object::Function(Function::Instant)) => Task::Kernel(0),
+        Some(Object::Function(Function::Instant)) => Task::Kernel(0, 0),
         Some(Object::Function(Function::Assert)) => Task::Assert,
         Some(Object::Function(Function::Spin)) => {
             // SAFETY: the spin kernel takes two 64-bit numbers.
             let (target, length) = unsafe { (**parameters, **parameters.add(1)) };
-            if state.is_allocated(target) { Task::Kernel(length) } else { Task::IllegalAccess }
+            if state.is_allocated(target) {
+                Task::Kernel(length, target)
+            } else {
+                Task::IllegalAccess
+            }
         }
         _ => return Err(code::INVALID_HANDLE),
     })

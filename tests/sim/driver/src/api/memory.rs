@@ -1,4 +1,4 @@
-use std::ffi::c_void;
+use std::ffi::{c_uint, c_void};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -8,7 +8,10 @@ use mps_shim_sim::machine::MEMORY_MIB;
 use super::Out;
 use crate::context::Context;
 use crate::current;
+use crate::shared_memory::{IpcHandle, SharedMemory};
 use crate::state::{State, rounded_mib};
+
+const LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 
 static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(0x7000_0000_0000);
 
@@ -38,7 +41,35 @@ export! {
     fn cuMemFree_v2(address: u64) {
         let context = current::context()?;
         wait_before_freeing(&context)?;
+        context.state().shared.remove(&address);
         context.locked(|state| state.allocations.remove(&address).map(drop).ok_or(code::INVALID_VALUE))
+    }
+
+    fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: u64) {
+        current::context()?.locked(|state| {
+            let bytes = *state.allocations.get(&address).ok_or(code::INVALID_VALUE)?;
+            let memory = SharedMemory::export(bytes).map_err(|_| code::OPERATING_SYSTEM)?;
+            handle.set(state.shared.entry(address).or_insert(memory).handle)
+        })
+    }
+
+    fn cuIpcOpenMemHandle_v2(address: Out<u64>, handle: IpcHandle, flags: c_uint) {
+        (flags == LAZY_ENABLE_PEER_ACCESS).then_some(()).ok_or(code::INVALID_VALUE)?;
+        let memory = SharedMemory::import(handle).map_err(|_| code::INVALID_HANDLE)?;
+        let start = NEXT_ADDRESS.fetch_add(rounded_mib(memory.bytes) << 20, SeqCst);
+        current::context()?.locked(|state| {
+            state.shared.insert(start, memory);
+            address.set(start)
+        })
+    }
+
+    fn cuMemcpyDtoH_v2(host: Out<u64>, address: u64, bytes: usize) {
+        // Only one word of shared memory can be read here.
+        current::context()?.locked(|state| {
+            let found = state.shared_at(address).filter(|_| bytes == size_of::<u64>());
+            let word = found.and_then(|(memory, offset)| memory.read(offset).ok());
+            host.set(word.ok_or(code::INVALID_VALUE)?)
+        })
     }
 
     fn cuMemAllocHost_v2(address: Out<*mut c_void>, bytes: usize) {
