@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::slice::Iter;
 
 use super::Error;
-use super::flags::{Flag, Kind, kind, long_name, usual_name};
+use super::flags::{Flag, Kind, kind, usual_name};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Run {
@@ -42,18 +42,16 @@ impl Run {
     }
 
     fn read_long(&mut self, option: &str, words: &mut Iter<String>) -> Result<(), Error> {
-        match option.split_once('=') {
-            Some((name, value)) => self.read(usual_name(name), Some(value), words),
-            None => self.read(usual_name(option), None, words),
-        }
+        let (name, value) = option.split_once('=').map_or((option, None), |(a, b)| (a, Some(b)));
+        self.read(usual_name(name).filter(|_| name.len() > 1).unwrap_or(name), value, words)
     }
 
     /// `-it`, `-p80`, `-p=80`, or `-itp 80`.
     fn read_short(&mut self, letters: &str, words: &mut Iter<String>) -> Result<(), Error> {
-        let mut rest = letters.chars();
-        let name =
-            rest.next().and_then(long_name).ok_or(Error::UnknownFlag(format!("-{letters}")))?;
-        match (rest.as_str(), rest.as_str().strip_prefix('=')) {
+        let unknown = || Error::UnknownFlag(format!("-{letters}"));
+        let (letter, rest) = letters.split_at_checked(1).ok_or_else(unknown)?;
+        let name = usual_name(letter).ok_or_else(unknown)?;
+        match (rest, rest.strip_prefix('=')) {
             ("", _) => self.read(name, None, words),
             (_, Some(value)) => self.read(name, Some(value), words),
             (more, None) if kind(name) == Some(Kind::Switch) => {
@@ -77,7 +75,7 @@ impl Run {
                 return Err(Flag { name: name.into(), value: value.into() }.not_like("true"));
             }
             (_, Some(value)) => value,
-            (Some(Kind::WithValue), None) => words.next().ok_or(Error::NoValue(name.into()))?,
+            (Some(_), None) => words.next().ok_or(Error::NoValue(name.into()))?,
             (None, None) => return Err(Error::UnknownFlag(format!("--{name}"))),
         };
         self.add(name, value);

@@ -1,11 +1,8 @@
 //! The values of `--gpus` and `--mount`, which are one line of CSV.
 
-use super::flags::Flag;
-
 /// Each `key=value` or lone key, the keys in lower case.
-pub fn split(flag: &Flag) -> Vec<(String, Option<String>)> {
-    let mut reader =
-        csv::ReaderBuilder::new().has_headers(false).from_reader(flag.value.as_bytes());
+pub fn split(line: &str) -> Vec<(String, Option<String>)> {
+    let mut reader = csv::ReaderBuilder::new().has_headers(false).from_reader(line.as_bytes());
     let record = reader.records().flatten().next().unwrap_or_default();
     let pair = |field: &str| match field.split_once('=') {
         Some((key, value)) => (key.trim().to_lowercase(), Some(value.to_owned())),

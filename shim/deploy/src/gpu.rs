@@ -59,7 +59,7 @@ impl Request {
 
     fn read_gpus(&mut self, flag: &Flag) -> Result<(), Error> {
         self.access = Some(Access::Gpus);
-        for (key, value) in fields::split(flag) {
+        for (key, value) in fields::split(&flag.value) {
             match (key.as_str(), value.as_deref()) {
                 ("device", Some(names)) => self.add_names(names),
                 ("all", None) | ("count", Some("all" | "-1")) => {}
@@ -96,8 +96,7 @@ impl Request {
         let access = access.or(self.access).unwrap_or(Access::Gpus);
         if access != Access::Gpus && !self.other_fields.is_empty() {
             return Err(Error::Untranslatable {
-                flag: "gpus".into(),
-                value: fields::join(self.other_fields),
+                flag: Flag { name: "gpus".into(), value: fields::join(self.other_fields) },
                 target: "this --gpu-access",
                 remedy: "leave it out, and set NVIDIA_DRIVER_CAPABILITIES if you need to",
             });

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod container;
 mod daemons;
 mod environment;
 mod fields;
@@ -18,6 +19,8 @@ use std::io;
 use std::path::PathBuf;
 
 pub use arguments::Run;
+use flags::Flag;
+pub use gpu::Request;
 pub use image::Image;
 pub use wiring::Wiring;
 
@@ -30,8 +33,8 @@ pub enum Error {
     UnknownFlag(String),
     #[error("--{0} needs a value")]
     NoValue(String),
-    #[error("--{flag} {value:?} is not understood; write it like {example}")]
-    BadValue { flag: String, value: String, example: &'static str },
+    #[error("--{} {:?} is not understood; write it like {example}", .flag.name, .flag.value)]
+    BadValue { flag: Flag, example: &'static str },
     #[error("no image is named; write `mps-shim docker run [OPTIONS] IMAGE [COMMAND…]`")]
     NoImage,
     #[error("the image has no ENTRYPOINT or CMD to run; give a command after its name")]
@@ -66,6 +69,6 @@ pub enum Error {
     Daemons(#[from] daemons::Error),
     #[error(transparent)]
     Stopping(#[from] stopping::Error),
-    #[error("--{flag} {value:?} cannot be written for {target}; {remedy}")]
-    Untranslatable { flag: String, value: String, target: &'static str, remedy: &'static str },
+    #[error("--{} {:?} cannot be written for {target}; {remedy}", .flag.name, .flag.value)]
+    Untranslatable { flag: Flag, target: &'static str, remedy: &'static str },
 }

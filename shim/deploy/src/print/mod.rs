@@ -2,16 +2,22 @@
 
 mod compose;
 mod hcl;
-mod mount;
 mod nomad;
-mod nomad_config;
 mod yaml;
 
 use clap::ValueEnum;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::flags::Flag;
-use super::{Error, Run};
+use crate::container::{Container, Mount, Plain};
+use crate::flags::{Flag, look_up};
+use crate::{Error, Run};
+
+/// The remedy for a setting that a form cannot express.
+type Refusal = &'static str;
+
+const BY_HAND: Refusal = "leave it out here, and add what you need to the output by hand";
+const PLAIN_PORT: Refusal = "write [HOST_PORT:]PORT, with no range and no address";
+const PLAIN_GPUS: Refusal = "give only `device=`, and set NVIDIA_DRIVER_CAPABILITIES";
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Format {
@@ -24,11 +30,12 @@ pub enum Format {
 }
 
 pub fn render(format: Format, run: &Run) -> Result<String, Error> {
-    match format {
-        Format::Command => Ok(command(run)),
-        Format::Compose => compose::render(run),
-        Format::Nomad => nomad::render(run),
-    }
+    let (target, text) = match format {
+        Format::Command => return Ok(command(run)),
+        Format::Compose => ("Compose", compose::render(&Container::read(run)?)),
+        Format::Nomad => ("Nomad", nomad::render(&Container::read(run)?)),
+    };
+    text.map_err(|(flag, remedy)| Error::Untranslatable { flag: flag.clone(), target, remedy })
 }
 
 fn command(run: &Run) -> String {
@@ -39,12 +46,35 @@ fn command(run: &Run) -> String {
     format!("docker run \\\n  {}\n", lines.join(" \\\n  "))
 }
 
-/// The name of the service or the job: the container's, or else the image's.
-fn title(run: &Run) -> String {
-    let image = run.image.split('@').next().and_then(|name| name.rsplit('/').next());
-    let name = run.last("name").map(|flag| flag.value.as_str()).filter(|name| !name.is_empty());
-    let name = name.or(image.and_then(|name| name.split(':').next())).unwrap_or("tenant");
-    name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c), "-")
+/// `keys` gives the path for each option that a form knows.
+fn put(root: &mut Value, keys: &str, flag: &Flag, plain: &Plain) -> Result<(), Refusal> {
+    let place = at(root, &look_up(keys, &flag.name).ok_or(BY_HAND)?.replace('-', "_"));
+    match *plain {
+        Plain::Single(ref value) => *place = value.clone(),
+        Plain::ListItem(item) => push(place, item),
+        Plain::MapEntry(key, value) => place[key] = value.into(),
+    }
+    Ok(())
+}
+
+/// Makes the way to a place such as `logging.0.type`, where `0` is the only item of a list.
+fn at<'a>(root: &'a mut Value, path: &str) -> &'a mut Value {
+    path.split('.').fold(root, |place, step| {
+        if step == "0" && place.is_null() {
+            *place = json!([null]);
+        }
+        if step == "0" { &mut place[0] } else { &mut place[step] }
+    })
+}
+
+/// A mount's long form, in which Compose and Nomad differ by three keys.
+fn mount(mount: &Mount, [read_only, propagation, size]: [&str; 3]) -> Result<Value, Refusal> {
+    let Mount { kind, target, source, .. } = mount;
+    let mut entry = json!({ "type": kind, "target": target, read_only: mount.read_only });
+    source.iter().for_each(|source| entry["source"] = json!(source));
+    mount.propagation.iter().for_each(|mode| *at(&mut entry, propagation) = json!(mode));
+    mount.size.iter().for_each(|bytes| *at(&mut entry, size) = json!(bytes));
+    if mount.has_other_options { Err(BY_HAND) } else { Ok(entry) }
 }
 
 /// Adds to a list, which need not exist yet.
@@ -78,21 +108,3 @@ fn is_identifier(key: &str) -> bool {
     key.starts_with(|c: char| c.is_ascii_alphabetic())
         && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
 }
-
-/// A size as Docker reads it: `512m`, `1.5GB`, `2GiB`, or a number of bytes.
-fn bytes(flag: &Flag, size: &str) -> Result<u64, Error> {
-    let size = size.to_lowercase();
-    let (number, unit) = size.split_at(size.find(char::is_alphabetic).unwrap_or(size.len()));
-    let unit = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(unit);
-    let power = ["", "k", "m", "g", "t", "p"].iter().position(|known| *known == unit);
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number @ 0.0..), Some(power)) => Ok((number * 1024f64.powi(power as i32)) as u64),
-        _ => Err(flag.not_like("512m or 2g")),
-    }
-}
-
-fn untranslatable(flag: &Flag, target: &'static str, remedy: &'static str) -> Error {
-    Error::Untranslatable { flag: flag.name.clone(), value: flag.value.clone(), target, remedy }
-}
-
-const BY_HAND: &str = "leave it out here, and add what you need to the output by hand";

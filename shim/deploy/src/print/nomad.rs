@@ -2,71 +2,99 @@
 
 use serde_json::{Value, json};
 
-use super::hcl::block;
-use super::nomad_config::Config;
-use super::{bytes, title, untranslatable};
+use super::hcl::{block, literal};
+use super::{BY_HAND, Refusal, at, push, put};
+use crate::container::Setting::{self, *};
+use crate::container::{Container, Mount, MountKind, Restart};
 use crate::flags::Flag;
 use crate::gpu::RUNTIME_VARIABLE;
-use crate::{Error, Run, fields};
 
-pub const TARGET: &str = "Nomad";
+/// Nomad takes a map whose keys have dots, or a block, only as a list of one map.
+const DRIVER_KEYS: &str = "add-host=extra_hosts cap-add cap-drop dns=dns_servers \
+    dns-option=dns_options dns-search=dns_search_domains group-add hostname init interactive \
+    ip=ipv4_address ip6=ipv6_address ipc=ipc_mode label=labels.0 log-driver=logging.0.type \
+    log-opt=logging.0.config.0 mac-address no-healthcheck=healthchecks.0.disable oom-score-adj \
+    pid=pid_mode pids-limit privileged read-only=readonly_rootfs runtime security-opt \
+    storage-opt=storage_opt.0 sysctl=sysctl.0 tty userns=userns_mode uts=uts_mode volume-driver \
+    workdir=work_dir";
 /// Where a client cuts `kill_timeout` short, unless it is set up otherwise.
 const USUAL_MAX_KILL_TIMEOUT: i64 = 30;
 
 struct Job {
     task: Value,
-    config: Config,
+    /// The settings of the docker driver.
+    config: Value,
     ports: Vec<String>,
     memory: Option<u64>,
     restart: Restart,
     notes: Vec<String>,
 }
 
-enum Restart {
-    Always,
-    OnFailure { attempts: Option<u32> },
-}
-
-pub fn render(run: &Run) -> Result<String, Error> {
+pub fn render<'a>(container: &Container<'a>) -> Result<String, (&'a Flag, Refusal)> {
+    let Container { title, image, entrypoint, command, settings } = container;
     let mut job = Job {
         task: json!({ "driver": "docker", "kill_signal": "SIGTERM" }),
-        config: Config::new(run),
+        config: json!({ "image": image, "entrypoint": entrypoint, "args": command }),
         ports: Vec::new(),
         memory: None,
         restart: Restart::OnFailure { attempts: Some(0) },
         notes: vec!["Nomad runs it detached, and removes its container afterwards.".into()],
     };
-    run.flags.iter().try_for_each(|flag| job.translate(flag))?;
-    Ok(job.write(&title(run)))
+    for (flag, setting) in settings {
+        job.add(flag, setting).map_err(|remedy| (*flag, remedy))?;
+    }
+    Ok(job.write(title))
 }
 
 impl Job {
-    fn translate(&mut self, flag: &Flag) -> Result<(), Error> {
-        let refuse = |remedy| Err(untranslatable(flag, TARGET, remedy));
-        match (flag.name.as_str(), flag.pair()) {
-            ("detach" | "rm" | "name", _) => {}
-            ("env", (name, Some(value))) => self.set_variable(name, value),
-            ("env", (_, None)) => return refuse("give its value, as in NAME=value"),
-            ("env-file", _) => return refuse("use --env, or add a `template` with `env = true`"),
-            ("user", _) => self.task["user"] = flag.value.as_str().into(),
-            ("memory", _) => self.memory = Some(bytes(flag, &flag.value)?.div_ceil(1 << 20)),
-            ("stop-signal", (name, _)) if name.starts_with("SIGRT") => {
-                return refuse("Nomad sends no real-time signal, so choose another");
+    fn add(&mut self, flag: &Flag, setting: &Setting) -> Result<(), Refusal> {
+        let config = &mut self.config;
+        match *setting {
+            Name(_) | Detach(_) | Remove(_) => {}
+            User(user) => self.task["user"] = user.into(),
+            Variable(name, Some(value)) => self.set_variable(name, value),
+            Variable(_, None) => return Err("give its value, as in NAME=value"),
+            VariableFile(_) => return Err("use --env, or add a `template` with `env = true`"),
+            Memory(bytes) => self.memory = Some(bytes.div_ceil(1 << 20)),
+            SharedMemory(bytes) => config["shm_size"] = bytes.into(),
+            Ulimit { name, .. } => at(config, "ulimit.0")[name] = flag.pair().1.into(),
+            StopSignal(name) if name.starts_with("SIGRT") => {
+                return Err("Nomad sends no real-time signal, so choose another");
             }
-            ("stop-signal", (name, _)) => self.task["kill_signal"] = name.into(),
-            ("stop-timeout", _) => self.set_grace(flag.number()?),
-            ("restart", _) => self.restart = restart(flag)?,
-            ("publish", _) => self.publish(flag)?,
-            // Nomad's own `device` block would give the GPU to this task alone.
-            ("gpus", _) => match &fields::split(flag)[..] {
-                [(_, Some(uuids))] => {
-                    self.set_variable(RUNTIME_VARIABLE, uuids);
-                    self.config
-                        .translate(&Flag { name: "runtime".into(), value: "nvidia".into() })?;
+            StopSignal(name) => self.task["kill_signal"] = name.into(),
+            StopSeconds(seconds) => self.set_grace(seconds),
+            Restart(restart) => self.restart = restart,
+            Pull(policy) if policy != "never" => config["force_pull"] = json!(policy == "always"),
+            Network(name) if !name.contains('=') && config.get("network_mode").is_none() => {
+                config["network_mode"] = name.into();
+            }
+            NetworkAlias(alias) => push(&mut config["network_aliases"], alias),
+            Port { host, container } => self.publish(host, container),
+            PortRangeOrAddress => return Err(super::PLAIN_PORT),
+            Device(device) if device.starts_with('/') => {
+                let keys = ["host_path", "container_path", "cgroup_permissions"];
+                let mut parts: Vec<_> = device.splitn(3, ':').collect();
+                if parts.get(1).is_none_or(|second| !second.starts_with('/')) {
+                    parts.insert(1, parts[0]);
                 }
-                _ => return refuse("give only `device=`, and set NVIDIA_DRIVER_CAPABILITIES"),
-            },
-            _ => self.config.translate(flag)?,
+                push(&mut config["devices"], keys.into_iter().zip(parts).collect::<Value>());
+            }
+            // Nomad's own `device` block would give the GPU to this task alone.
+            Gpus(ref fields) => {
+                let [(_, Some(uuids))] = &fields[..] else { return Err(super::PLAIN_GPUS) };
+                config["runtime"] = "nvidia".into();
+                self.set_variable(RUNTIME_VARIABLE, uuids);
+            }
+            // Docker makes the missing source of a --volume, and Nomad does so only in this form.
+            Mount(Mount { kind: MountKind::Bind, short_form: Some(ref text), .. }) => {
+                push(&mut config["volumes"], text.as_str());
+            }
+            Mount(ref mount) => {
+                let keys = ["readonly", "bind_options.0.propagation", "tmpfs_options.0.size"];
+                push(&mut config["mounts"], super::mount(mount, keys)?);
+            }
+            Plain(ref plain) => put(config, DRIVER_KEYS, flag, plain)?,
+            _ => return Err(BY_HAND),
         }
         Ok(())
     }
@@ -86,26 +114,18 @@ impl Job {
         }
     }
 
-    fn publish(&mut self, flag: &Flag) -> Result<(), Error> {
-        // Nomad maps each port for both TCP and UDP.
-        let ports = flag.value.trim_end_matches("/tcp").trim_end_matches("/udp");
-        let ports: Result<Vec<u16>, _> = ports.split(':').map(str::parse).collect();
-        let attributes = match ports.as_deref() {
-            Ok([to]) => json!({ "to": to }),
-            Ok([host, to]) => json!({ "static": host, "to": to }),
-            _ => {
-                let remedy = "write [HOST_PORT:]PORT, with no range and no address";
-                return Err(untranslatable(flag, TARGET, remedy));
-            }
-        };
+    /// Nomad maps each port for both TCP and UDP.
+    fn publish(&mut self, host: Option<u16>, to: u16) {
+        let attributes =
+            host.map_or(json!({ "to": to }), |host| json!({ "static": host, "to": to }));
         let label = format!("port{}", self.ports.len() + 1);
         self.ports.push(block(&format!("port \"{label}\""), &attributes, &[]));
-        self.config.add_port(&label);
-        Ok(())
+        push(&mut self.config["ports"], label);
     }
 
     fn write(mut self, title: &str) -> String {
-        let mut in_task = vec![self.config.block()];
+        escape_for_client(&mut self.config);
+        let mut in_task = vec![block("config", &self.config, &[])];
         match self.memory {
             Some(memory) => in_task.push(block("resources", &json!({ "memory": memory }), &[])),
             None => self.notes.push("Nomad limits it to 300 MB; give --memory for more.".into()),
@@ -135,15 +155,15 @@ impl Job {
     }
 }
 
-fn restart(flag: &Flag) -> Result<Restart, Error> {
-    let wrong = || flag.not_like("no, always, unless-stopped or on-failure:3");
-    match flag.value.split_once(':').unwrap_or((&flag.value, "0")) {
-        ("no", "0") => Ok(Restart::OnFailure { attempts: Some(0) }),
-        ("always" | "unless-stopped", "0") => Ok(Restart::Always),
-        ("on-failure", "0") => Ok(Restart::OnFailure { attempts: None }),
-        ("on-failure", count) => {
-            Ok(Restart::OnFailure { attempts: Some(count.parse().map_err(|_| wrong())?) })
+/// The client evaluates a driver's settings as templates for a second time.
+fn escape_for_client(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = literal(text),
+        Value::Array(items) => items.iter_mut().for_each(escape_for_client),
+        Value::Object(map) => {
+            map.values_mut().for_each(escape_for_client);
+            *map = std::mem::take(map).into_iter().map(|(k, v)| (literal(&k), v)).collect();
         }
-        _ => Err(wrong()),
+        _ => {}
     }
 }
