@@ -1,13 +1,19 @@
 //! One function for each family of parsers. None may panic, and what is accepted must make sense.
+#![no_main]
 
 use std::env;
 use std::sync::LazyLock;
 
+use mps_shim_console::values;
+use mps_shim_deploy::print::{Format, render};
+use mps_shim_deploy::{Request, Run};
+use mps_shim_linux::procfs::Stat;
+use mps_shim_mps::{control, gpus, limits, log::Log};
+use mps_shim_policy::Event;
+use mps_shim_preflight::memory_limit;
 use mps_shim_protocol::{MAX_FRAME, Order, Report, decode, encode};
-
-use crate::docker::print::{Format, render};
-use crate::policy::Event;
-use crate::{checks, docker, mps, process, report, settings, supervisor, values};
+use mps_shim_serve::{http, socket, text};
+use mps_shim_tenant::settings;
 
 type Target = fn(&[u8], &str);
 
@@ -33,8 +39,8 @@ fn option_values(_: &[u8], text: &str) {
     if let Ok(signal) = values::signal(text) {
         assert_eq!(values::signal(&values::signal_name(signal)), Ok(signal));
     }
-    if let Ok(address) = report::http::parse_address(text) {
-        assert_eq!(report::http::parse_address(&address.to_string()), Ok(address));
+    if let Ok(address) = http::parse_address(text) {
+        assert_eq!(http::parse_address(&address.to_string()), Ok(address));
     }
     let _ = values::duration_or_forever(text);
     let _ = values::switch(text);
@@ -42,9 +48,9 @@ fn option_values(_: &[u8], text: &str) {
 }
 
 fn notify(bytes: &[u8], _: &str) {
-    for line in supervisor::notify::parse(bytes) {
+    for line in mps_shim_tenant::notify::parse(bytes) {
         if let Ok(Event::WorkloadStatus(status)) = line {
-            assert!(!report::text::printable(&status).contains(char::is_control));
+            assert!(!text::printable(&status).contains(char::is_control));
         }
     }
 }
@@ -64,17 +70,17 @@ fn wire(bytes: &[u8], _: &str) {
 }
 
 fn proc_files(bytes: &[u8], text: &str) {
-    process::scan::Stat::parse(bytes);
-    let sockets = report::control::address::parse(text, "mps-shim/77/");
+    Stat::parse(bytes);
+    let sockets = socket::address::parse(text, "mps-shim/77/");
     assert!(sockets.len() <= text.lines().count());
     mps_shim_protocol::DeviceNode::of(bytes);
 }
 
 fn limits(_: &[u8], text: &str) {
-    for limit in checks::memory_limit::syntax::parse(text).unwrap_or_default() {
+    for limit in memory_limit::parse(text).unwrap_or_default() {
         assert!(limit.bytes >= 1 << 20);
     }
-    if let Ok(share) = checks::thread_percentage::parse(text) {
+    if let Ok(share) = limits::thread_percentage(text) {
         assert!(share > 0.0 && share <= 100.0);
     }
 }
@@ -82,21 +88,21 @@ fn limits(_: &[u8], text: &str) {
 /// No argument can hold a zero byte, so that separates them.
 fn docker_arguments(_: &[u8], text: &str) {
     let words: Vec<_> = text.split('\0').map(String::from).collect();
-    let Ok(Some(mut run)) = docker::Run::parse(&words) else { return };
-    assert_eq!(docker::Run::parse(&run.lines().concat()).unwrap().as_ref(), Some(&run));
+    let Ok(Some(mut run)) = Run::parse(&words) else { return };
+    assert_eq!(Run::parse(&run.lines().concat()).unwrap().as_ref(), Some(&run));
     let command = render(Format::Command, &run).unwrap();
     assert_eq!(shlex::split(&command).unwrap().last(), run.arguments().last());
     let _ = render(Format::Compose, &run);
     let _ = render(Format::Nomad, &run);
-    let _ = docker::gpu::Request::take(&mut run);
+    let _ = Request::take(&mut run);
 }
 
 fn tool_output(_: &[u8], text: &str) {
-    assert!(mps::control::pids(text).is_none_or(|pids| pids.is_sorted()));
-    let mut journal = mps::journal::Journal::default();
+    assert!(control::pids(text).is_none_or(|pids| pids.is_sorted()));
+    let mut log = Log::default();
     for line in text.lines() {
-        journal.read(line);
+        log.read(line);
     }
-    let cards: Vec<_> = text.lines().filter_map(mps::gpus::parse_card).collect();
-    let _ = mps::gpus::groups(&cards, &[text.lines().last().unwrap_or_default().into()]);
+    let cards: Vec<_> = text.lines().filter_map(gpus::parse_card).collect();
+    let _ = gpus::groups(&cards, &[text.lines().last().unwrap_or_default().into()]);
 }

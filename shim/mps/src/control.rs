@@ -59,7 +59,7 @@ impl Control {
     }
 }
 
-fn pids(answer: &str) -> Option<Vec<i32>> {
+pub fn pids(answer: &str) -> Option<Vec<i32>> {
     let mut pids: Vec<i32> =
         answer.split_whitespace().map(|word| word.parse().ok()).collect::<Option<_>>()?;
     pids.sort_unstable();

@@ -54,7 +54,7 @@ async fn query(fields: &str) -> Result<String, Failure> {
         .map_err(ToolError::unavailable)
 }
 
-fn parse_card(row: &str) -> Option<Card> {
+pub fn parse_card(row: &str) -> Option<Card> {
     let (index, rest) = row.split_once(',')?;
     let (uuid, rest) = rest.split_once(',')?;
     let (name, driver) = rest.rsplit_once(',')?;

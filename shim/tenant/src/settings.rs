@@ -145,10 +145,10 @@ fn in_order(
 }
 
 #[derive(Clone)]
-struct Signals(Vec<i32>);
+pub struct Signals(Vec<i32>);
 
 impl Signals {
-    fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, String> {
         let catchable = |name| match values::signal(name)? {
             signal if is_catchable(signal) && signal != libc::SIGCHLD => Ok(signal),
             signal => Err(format!(

@@ -38,7 +38,7 @@ fn prefix() -> io::Result<String> {
     Ok(format!("mps-shim/{}/", fs::metadata("/proc/self/ns/pid")?.ino()))
 }
 
-fn parse(sockets: &str, prefix: &str) -> BTreeSet<Address> {
+pub fn parse(sockets: &str, prefix: &str) -> BTreeSet<Address> {
     let address = |line: &str| {
         let columns: Vec<_> = line.split_ascii_whitespace().collect();
         let [_, _, _, LISTENING, _, _, _, path] = columns[..] else { return None };

@@ -4,7 +4,7 @@
 //! the network namespace, so each end checks its peer. A connection carries one request and one
 //! reply, each a line of JSON.
 
-mod address;
+pub mod address;
 mod client;
 mod find;
 mod peer;
