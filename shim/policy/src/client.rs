@@ -2,8 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use mps_shim_protocol::{Departure, Escrow, Standing};
+use mps_shim_protocol::{Departure, Escrow, Order, Report, Standing};
 use nix::unistd::Pid;
+
+use crate::event::{Action, ClientId, Note};
+use crate::turn::Turn;
 
 /// An exit under escrow waits up to 2 s for the GPU. A process that outlives this has not exited.
 pub const LONGEST_EXIT: Duration = Duration::from_millis(2500);
@@ -78,6 +81,61 @@ impl Client {
             asked_at: None,
             unlinked_at: None,
         }
+    }
+
+    pub fn hear(&mut self, report: Report, turn: &mut Turn) {
+        let (pid, is_draining) = (self.pid, self.is_draining());
+        let is_armed = matches!(self.step, Step::Arming { .. } | Step::Armed);
+        match report {
+            Report::Standing(standing) => {
+                self.standing =
+                    Standing { fault: self.standing.fault.or(standing.fault), ..standing };
+                self.last_progress = turn.now;
+            }
+            Report::Beat { .. } => {
+                (self.last_beat, self.last_progress) = (Some(turn.now), turn.now)
+            }
+            Report::Limitation(text) => turn.note(Note::Limitation { pid, text }),
+            Report::Armed if is_armed => self.step = Step::Armed,
+            // An armed client drains unasked when its signal comes.
+            Report::Parked if is_draining || is_armed => self.step = Step::Parked,
+            Report::Quiet { parkings } if is_draining || self.step == Step::Frozen => {
+                self.fate = Some(Departure::Drained);
+                turn.note(Note::Quiet { pid, parkings });
+                self.kill(turn);
+            }
+            Report::CannotDrain(obstacle) => {
+                turn.note(Note::CannotDrain { pid, obstacle });
+                if is_draining {
+                    self.step = Step::Stuck;
+                }
+            }
+            Report::Leaving { drained: true, of_signal } => {
+                self.fate = Some(if of_signal { Departure::Drained } else { Departure::Exited });
+            }
+            Report::Leaving { drained: false, .. } => self.left_work = true,
+            Report::Descriptors | Report::Armed | Report::Parked | Report::Quiet { .. } => {}
+        }
+    }
+
+    /// Takes its drain a step further. One that begins now has `until` to park.
+    pub fn drain(&mut self, id: ClientId, until: Instant, turn: &mut Turn) {
+        self.asked_at.get_or_insert(turn.now);
+        match self.step {
+            Step::Killed => {}
+            _ if self.is_wholly_poisoned() => self.kill(turn),
+            Step::Working | Step::Arming { .. } | Step::Armed => {
+                self.step = Step::Draining { until };
+                turn.act(Action::Tell { client: id, order: Order::Drain });
+            }
+            Step::Draining { until } if turn.now >= until => self.step = Step::Stuck,
+            Step::Draining { .. } | Step::Parked | Step::Stuck | Step::Frozen => {}
+        }
+    }
+
+    pub fn kill(&mut self, turn: &mut Turn) {
+        self.step = Step::Killed;
+        turn.signal(self.pid, libc::SIGKILL);
     }
 
     pub fn is_linked(&self) -> bool {

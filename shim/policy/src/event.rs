@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use mps_shim_console::exit::Exit;
 use mps_shim_console::values::signal_name;
-use mps_shim_protocol::{Code, Obstacle, Order, Report};
+use mps_shim_protocol::{Code, Departure, Obstacle, Order, Report};
 use nix::unistd::Pid;
 
-use super::Departure;
-use crate::Tree;
+use crate::tree::Tree;
 
 /// One connection of one agent. A pid will not do: a process may `exec` and connect again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,7 +70,7 @@ pub enum Action {
     Exit(Exit),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
     Signal(i32),
     Command,
@@ -79,6 +78,12 @@ pub enum Cause {
     Fault(Code),
     Unprotected,
     OutsideMps,
+}
+
+impl Cause {
+    pub(crate) fn is_request(&self) -> bool {
+        matches!(self, Self::Signal(_) | Self::Command)
+    }
 }
 
 impl fmt::Display for Cause {

@@ -68,9 +68,10 @@ pub(crate) fn read(packet: &Packet, tenant: &Tenant) -> Vec<Event> {
 }
 
 pub(crate) fn pass_upward(note: &Note, tenant: &Tenant) {
-    let extend =
-        |deadline_in| format!("EXTEND_TIMEOUT_USEC={}", (EXIT_ALLOWANCE + deadline_in).as_micros());
-    match *note {
+    let extend = |&deadline_in| {
+        format!("EXTEND_TIMEOUT_USEC={}", (EXIT_ALLOWANCE + deadline_in).as_micros())
+    };
+    match note {
         // A manager that is told of a stop would not let the workload be restarted in place.
         Note::Stopping { cause, .. } if tenant.machine.borrow().will_restart() => {
             upward::send(&format!("STATUS=restarting: {cause}"))

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mps_shim_protocol::{Order, Report, Standing};
+use mps_shim_protocol::{Departure, Order, Report, Standing};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
@@ -12,7 +12,7 @@ use super::script::{STOP_SIGNALS, script};
 use super::trace::Moment;
 use super::world::{PROBE, play};
 use crate::client::LONGEST_EXIT;
-use crate::{Action, Cause, Departure, Event, Note, OnFault};
+use crate::{Action, Cause, Event, Note, OnFault};
 
 fn tells_of_fault(moment: &Moment) -> bool {
     matches!(

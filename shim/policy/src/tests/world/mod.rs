@@ -138,7 +138,7 @@ impl World {
                 _ => {}
             }
             let actions = self.machine.handle(event.clone(), self.now);
-            let stop = self.machine.life.as_ref().and_then(|life| life.stop.as_ref());
+            let stop = self.machine.stopping().map(|stopping| &stopping.timeline);
             self.trace.moments.push(Moment {
                 at: self.now,
                 event,

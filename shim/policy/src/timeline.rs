@@ -1,16 +1,11 @@
-//! The timeline of one stop.
+//! When the steps of one stop are due.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use nix::unistd::Pid;
+use crate::event::{Cause, Note};
+use crate::turn::Turn;
 
-use super::{Cause, Note, Turn};
-
-/// After the last client, a `tee` gets this long to finish by itself.
-const LINGER: Duration = Duration::from_millis(200);
-
-pub struct Stop {
+pub struct Timeline {
     pub cause: Cause,
     pub began: Instant,
     /// When step 1 ends and clients are drained.
@@ -18,17 +13,13 @@ pub struct Stop {
     pub deadline: Instant,
     /// `None` after a fault, lest a handler save a checkpoint from a poisoned GPU.
     pub signal: Option<i32>,
-    pub asked: BTreeSet<Pid>,
-    /// Orphans from before the stop, known from the first scan. The main process may still need them.
-    pub daemons: Option<BTreeSet<Pid>>,
-    pub frozen: BTreeSet<Pid>,
-    pub last_saw_client: Option<Instant>,
-    pub is_overdue: bool,
+    /// By a signal or a command, at its beginning or later.
+    pub was_requested: bool,
 }
 
-impl Stop {
+impl Timeline {
     pub fn begin(cause: Cause, turn: &mut Turn) -> Self {
-        let (now, rules) = (turn.now, turn.rules);
+        let (began, rules) = (turn.now, turn.rules);
         let ask = |received| {
             (Some(rules.stop_signal.unwrap_or(received)), rules.stop_timeout - rules.drain_timeout)
         };
@@ -37,28 +28,25 @@ impl Stop {
             Cause::Signal(received) => ask(received),
             _ => ask(libc::SIGTERM),
         };
-        turn.note(Note::Stopping { cause, deadline_in: first_step + rules.drain_timeout });
-        Self {
-            cause,
-            began: now,
-            drain_at: now + first_step,
-            deadline: now + first_step + rules.drain_timeout,
-            signal,
-            asked: BTreeSet::new(),
-            daemons: None,
-            frozen: BTreeSet::new(),
-            last_saw_client: None,
-            is_overdue: false,
+        let (drain_at, deadline) = (began + first_step, began + first_step + rules.drain_timeout);
+        turn.note(Note::Stopping { cause: cause.clone(), deadline_in: deadline - began });
+        Self { was_requested: cause.is_request(), cause, began, drain_at, deadline, signal }
+    }
+
+    pub fn next_step(&self, now: Instant) -> Option<Instant> {
+        [self.drain_at, self.deadline].into_iter().find(|&time| time > now)
+    }
+
+    /// A fault, or a stop asked for during one, never makes a stop longer.
+    pub fn add_cause(&mut self, cause: &Cause, turn: &Turn) {
+        self.was_requested |= cause.is_request();
+        if let Cause::Fault(_) = cause {
+            self.signal = None;
+            self.drain_at = self.drain_at.min(turn.now + turn.rules.fault_grace);
+        } else if cause.is_request() && self.signal.is_none() {
+            let first_step = turn.rules.stop_timeout - turn.rules.drain_timeout;
+            self.drain_at = self.drain_at.min(turn.now + first_step);
         }
-    }
-
-    pub fn clients_have_gone(&self, now: Instant) -> bool {
-        self.last_saw_client.is_none_or(|seen| now >= seen + LINGER)
-    }
-
-    /// Ends step 1 within `time`. A fault, or a stop asked for during one, never makes a stop longer.
-    pub fn hasten(&mut self, time: Duration, turn: &Turn) {
-        self.drain_at = self.drain_at.min(turn.now + time);
         self.deadline = self.drain_at + turn.rules.drain_timeout;
     }
 

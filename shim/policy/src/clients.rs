@@ -1,0 +1,88 @@
+//! The workload's clients, and the holds on those that have died.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use nix::unistd::Pid;
+
+use crate::client::{Client, Hold, LONGEST_EXIT};
+use crate::event::{Action, ClientId, Note};
+use crate::rules::Rules;
+use crate::tree::Tree;
+use crate::turn::Turn;
+
+#[derive(Default)]
+pub struct Clients {
+    /// Until their processes have gone, which can be after their links have closed.
+    pub present: BTreeMap<ClientId, Client>,
+    pub holds: BTreeMap<ClientId, Hold>,
+}
+
+impl Clients {
+    pub fn ids(&self) -> impl Iterator<Item = ClientId> {
+        self.present.keys().chain(self.holds.keys()).copied()
+    }
+
+    pub fn any(&self, is_so: impl Fn(&Client) -> bool) -> bool {
+        self.present.values().any(is_so)
+    }
+
+    pub fn linked(&mut self) -> impl Iterator<Item = (ClientId, &mut Client)> {
+        self.present.iter_mut().filter(|(_, client)| client.is_linked()).map(|(id, it)| (*id, it))
+    }
+
+    pub fn next_wake(&self, rules: &Rules, workload_runs_on: bool) -> Option<Instant> {
+        let beating = self.present.values().filter(|client| !client.is_stalled);
+        let stalls = beating.filter_map(|client| client.stalls_at(rules.stall_timeout));
+        stalls.chain(self.holds.values().map(|hold| hold.until(workload_runs_on))).min()
+    }
+
+    pub fn notice_stalls(&mut self, turn: &mut Turn) {
+        for client in self.present.values_mut() {
+            let stalls_at = client.stalls_at(turn.rules.stall_timeout);
+            let is_stalled = stalls_at.is_some_and(|time| time <= turn.now);
+            match (std::mem::replace(&mut client.is_stalled, is_stalled), is_stalled) {
+                (false, true) => turn.note(Note::Stalled(client.pid)),
+                (true, false) if stalls_at.is_some() => turn.note(Note::Resumed(client.pid)),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn notice_departures(&mut self, tree: &Tree, resident_probe: Option<Pid>, turn: &mut Turn) {
+        let has_left = |client: &Client| {
+            let has_gone = |unlinked_at| {
+                !tree.processes.contains_key(&client.pid) || turn.now > unlinked_at + LONGEST_EXIT
+            };
+            client.unlinked_at.is_some_and(has_gone)
+        };
+        let departed: Vec<_> = self.present.extract_if(.., |_, client| has_left(client)).collect();
+        for (id, client) in departed {
+            // An agent connects anew when the workload closes its socket, and that is no departure.
+            if self.any(|other| other.pid == client.pid) || resident_probe == Some(client.pid) {
+                turn.act(Action::Release(id));
+            } else {
+                self.departed(id, &client, turn);
+            }
+        }
+    }
+
+    pub fn release_holds(&mut self, is_over: impl Fn(&Hold) -> bool, turn: &mut Turn) {
+        let over = self.holds.extract_if(.., |_, hold| is_over(hold));
+        turn.actions.extend(over.map(|(client, _)| Action::Release(client)));
+    }
+
+    fn departed(&mut self, id: ClientId, client: &Client, turn: &mut Turn) {
+        let (pid, kind) = (client.pid, client.departure());
+        let since = client.asked_at.or(client.unlinked_at).unwrap_or(turn.now);
+        *turn.counters.departures.entry(kind.name()).or_default() += 1;
+        turn.note(Note::Departed { pid, kind, took: turn.now - since });
+        match client.hold(turn.rules.crash_hold, turn.now) {
+            Some(hold) => {
+                turn.note(Note::Holding { pid, time: turn.rules.crash_hold });
+                self.holds.insert(id, hold);
+            }
+            None => turn.act(Action::Release(id)),
+        }
+    }
+}

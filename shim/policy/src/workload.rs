@@ -1,0 +1,198 @@
+//! One run of the workload: what is known of it, and what calls for its stop.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use mps_shim_console::exit::Exit;
+use mps_shim_protocol::{Code, Escrow, Report, Standing};
+use nix::unistd::Pid;
+
+use crate::agentless::Agentless;
+use crate::client::Client;
+use crate::clients::Clients;
+use crate::event::{Action, Cause, Event, Note};
+use crate::rules::{OnFault, OnUnprotected, Rules};
+use crate::tree::Tree;
+use crate::turn::Turn;
+
+pub struct Workload {
+    pub began: Instant,
+    pub main: Main,
+    pub resident_probe: Option<Pid>,
+    mps_required: bool,
+    /// Overrides the workload's own status.
+    pub verdict: Option<Exit>,
+    pub fault: Option<Code>,
+    pub clients: Clients,
+    pub agentless: Agentless,
+    pub notified: Notified,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Main {
+    Alive(Pid),
+    Ended(Exit),
+}
+
+impl Main {
+    pub fn pid(self) -> Option<Pid> {
+        if let Self::Alive(pid) = self { Some(pid) } else { None }
+    }
+}
+
+/// What the workload has said through `sd_notify`.
+#[derive(Default)]
+pub struct Notified {
+    pub ready: bool,
+    pub stopping: bool,
+    pub status: Option<String>,
+}
+
+impl Workload {
+    pub fn new(main: Pid, resident_probe: Option<Pid>, mps_required: bool, began: Instant) -> Self {
+        let (verdict, fault, clients, agentless, notified) = Default::default();
+        let main = Main::Alive(main);
+        Self {
+            began,
+            main,
+            resident_probe,
+            mps_required,
+            verdict,
+            fault,
+            clients,
+            agentless,
+            notified,
+        }
+    }
+
+    /// Gives the cause for a stop, if the event is one.
+    pub fn apply(&mut self, event: Event, is_stopping: bool, turn: &mut Turn) -> Option<Cause> {
+        match event {
+            Event::Signal(signal) if turn.rules.stop_on.contains(&signal) => {
+                return Some(Cause::Signal(signal));
+            }
+            Event::Signal(signal) => turn.signal(self.main.pid()?, signal),
+            Event::StopCommand => return Some(Cause::Command),
+            Event::Reaped { pid, exit } if self.main == Main::Alive(pid) => {
+                self.main = Main::Ended(exit);
+                return Some(Cause::MainEnded);
+            }
+            Event::Reaped { pid, exit } => {
+                self.resident_probe.take_if(|probe| *probe == pid)?;
+                let links = self.clients.present.extract_if(.., |_, client| client.pid == pid);
+                turn.actions.extend(links.map(|(client, _)| Action::Release(client)));
+                if !is_stopping {
+                    turn.note(Note::ProbeEnded(exit));
+                }
+            }
+            Event::Scanned(tree) => {
+                self.clients.notice_departures(&tree, self.resident_probe, turn);
+                let found = self.agentless.inspect(self.without_agent(&tree), turn.now);
+                let causes =
+                    found.into_iter().map(|pid| self.unprotected(Note::NoAgent(pid), turn));
+                return causes.reduce(Option::or)?;
+            }
+            Event::GpuOpened => self.agentless.gpu_opened(turn.now),
+            Event::Linked { client, pid, command } => {
+                turn.note(Note::Attached { pid, command: command.clone() });
+                self.clients.present.insert(client, Client::new(pid, command, turn.now));
+            }
+            Event::Reported { client, report } => {
+                let is_beat = matches!(report, Report::Beat { .. });
+                let client = self.clients.present.get_mut(&client)?;
+                let (pid, before) = (client.pid, client.standing.clone());
+                client.hear(report, turn);
+                let after = client.standing.clone();
+                // Under `--on-fault report`, the workload has replaced its poisoned processes.
+                if is_beat && !is_stopping && !self.clients.any(Client::is_poisoned) {
+                    self.fault = None;
+                }
+                return self.client_changed(pid, &before, after, is_stopping, turn);
+            }
+            Event::Unlinked { client } => {
+                self.clients.present.get_mut(&client)?.unlinked_at = Some(turn.now)
+            }
+            Event::WorkloadReady => self.notified.ready = true,
+            Event::WorkloadStatus(text) => self.notified.status = Some(text),
+            Event::WorkloadStopping => self.notified.stopping = true,
+            Event::ExtendTimeout(_) => turn.note(Note::ExtensionRefused("no stop is under way")),
+            Event::Started { .. } | Event::Tick => {}
+        }
+        None
+    }
+
+    /// What the passing of time calls for while no stop is under way.
+    pub fn advance(&mut self, turn: &mut Turn) {
+        let now = turn.now;
+        self.clients.notice_stalls(turn);
+        self.clients.release_holds(|hold| now >= hold.until(true), turn);
+    }
+
+    pub fn next_wake(&self, rules: &Rules, runs_on: bool) -> Option<Instant> {
+        self.clients.next_wake(rules, runs_on).into_iter().chain(self.agentless.inspect_at).min()
+    }
+
+    pub fn wants_scan(&self, now: Instant) -> bool {
+        self.agentless.inspect_at.is_some_and(|time| time <= now)
+            || self.clients.any(|client| !client.is_linked())
+    }
+
+    /// The processes that have the GPU open and no agent.
+    pub fn without_agent(&self, tree: &Tree) -> BTreeSet<Pid> {
+        let is_known =
+            |pid| self.clients.any(|client| client.pid == pid) || self.resident_probe == Some(pid);
+        let users = tree.processes.iter().filter(|(_, process)| process.uses_gpu);
+        users.map(|(pid, _)| *pid).filter(|&pid| !is_known(pid)).collect()
+    }
+
+    fn client_changed(
+        &mut self,
+        pid: Pid,
+        before: &Standing,
+        after: Standing,
+        is_stopping: bool,
+        turn: &mut Turn,
+    ) -> Option<Cause> {
+        let new_fault = after.fault.filter(|_| before.fault.is_none());
+        let mut cause = new_fault.and_then(|code| self.faulted(pid, code, turn));
+        if self.mps_required && after.under_mps == Some(false) && before.under_mps != Some(false) {
+            turn.note(Note::OutsideMps(pid));
+            if turn.rules.on_fault != OnFault::Report && !is_stopping {
+                self.verdict.get_or_insert(Exit::MpsUnavailable);
+                cause.get_or_insert(Cause::OutsideMps);
+            }
+        }
+        if before.escrow != after.escrow
+            && let Escrow::Failed(reason) = after.escrow
+        {
+            cause = cause.or(self.unprotected(Note::Unprotected { pid, reason }, turn));
+        }
+        cause
+    }
+
+    fn unprotected(&mut self, note: Note, turn: &mut Turn) -> Option<Cause> {
+        turn.note(note);
+        (turn.rules.on_unprotected == OnUnprotected::Exit).then(|| {
+            self.verdict.get_or_insert(Exit::WrongSettings);
+            Cause::Unprotected
+        })
+    }
+
+    fn faulted(&mut self, pid: Pid, code: Code, turn: &mut Turn) -> Option<Cause> {
+        turn.note(Note::Fault { pid, code });
+        self.verdict = Some(Exit::GpuFault);
+        if self.fault.is_some() {
+            return None;
+        }
+        self.fault = Some(code);
+        *turn.counters.faults.entry(code).or_default() += 1;
+        if let (Some(signal), Some(main)) = (turn.rules.fault_signal, self.main.pid()) {
+            turn.signal(main, signal);
+        }
+        if turn.rules.on_fault == OnFault::Report {
+            turn.note(Note::KeepsGpuDown);
+            return None;
+        }
+        Some(Cause::Fault(code))
+    }
+}
