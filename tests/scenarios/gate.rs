@@ -6,7 +6,7 @@ use std::process::Command;
 
 use mps_shim_tests::{
     Daemon, Gpu, Process, Signal, Spawn, children, eventually, is_alive, needs_root,
-    needs_simulator, report_skip,
+    needs_simulator, report_skip, wrapped,
 };
 
 const PATIENT: &str = "run --mps require --start-timeout forever -- tenant init";
@@ -50,6 +50,56 @@ fn auto_requires_mps_only_where_a_variable_asks_for_it() {
     }
     let run = auto.env("CUDA_MPS_PIPE_DIRECTORY", "").env_remove("CUDA_MPS_LOG_DIRECTORY").finish();
     assert!(run.status == 0 && run.stderr.contains("running without MPS"), "{run:?}");
+}
+
+#[test]
+fn the_usual_ways_of_asking_for_no_gpu_or_no_mps_just_run() {
+    let gpu = Gpu::start();
+    let (visible, pipes) = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY");
+    for (name, value) in
+        [(visible, "-1"), (visible, ""), (visible, "NoDevFiles"), (pipes, "/dev/null")]
+    {
+        let run = gpu.shim("run -- tenant say=started").env(name, value).finish();
+        assert!(run.status == 0 && run.stderr.contains("running without MPS"), "{run:?}");
+        assert_refused(gpu.shim(PATIENT).env(name, value), 78, name);
+    }
+}
+
+#[test]
+fn a_lack_of_permission_is_called_that() {
+    needs_simulator!();
+    assert_refused(Gpu::start().shim(PATIENT).env("MPS_SIM_FAIL", "cuInit=800"), 69, "permission");
+}
+
+#[test]
+fn a_workload_that_starts_its_own_daemon_is_told_the_option() {
+    let gpu = Gpu::setup().daemon(Daemon::NotStarted).start();
+    assert_refused(&mut gpu.shim(IMPATIENT), 69, "of its own, give the shim --mps off");
+}
+
+#[test]
+fn a_mounted_directory_that_is_removed_is_not_waited_for() {
+    let gpu = Gpu::setup().daemon(Daemon::NotStarted).start();
+    let source = gpu.directory().join("0");
+    fs::create_dir(&source).unwrap();
+    let mount = r#"mount --bind "$0" "$CUDA_MPS_PIPE_DIRECTORY"; exec "$@""#;
+    let container =
+        ["unshare", "--map-root-user", "--mount", "sh", "-ec", mount, source.to_str().unwrap()];
+    let shim = wrapped(&container, &gpu.shim(PATIENT)).start();
+    shim.expect_stderr("is empty");
+    fs::remove_dir(source).unwrap();
+    shim.expect_stderr("restart this container");
+    assert_eq!(shim.wait(), 69);
+}
+
+#[test]
+fn a_tenant_that_cannot_have_its_cell_does_not_join_the_others() {
+    let gpu = Gpu::start();
+    for mode in ["auto", "off"] {
+        let line = format!("run --mps {mode} --cell Lab --start-timeout 0 -- tenant say=started");
+        assert_refused(&mut gpu.shim(&line), 69, r#"the cell "lab""#);
+    }
+    assert_refused(&mut gpu.shim("run --cell ../lab -- true"), 125, "letters, digits");
 }
 
 #[test]

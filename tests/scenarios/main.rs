@@ -28,6 +28,7 @@ mod http;
 mod init;
 mod negotiation;
 mod nomad;
+mod notebooks;
 mod settings;
 mod soak;
 mod stopping;

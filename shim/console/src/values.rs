@@ -77,6 +77,11 @@ pub fn signal_name(signal: i32) -> String {
     }
 }
 
+/// Spells out control and invisible characters, so that another's text stays one inert line.
+pub fn printable(text: &str) -> String {
+    text.escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"")
+}
+
 /// A switch, as its variable gives it.
 pub fn switch(text: &str) -> Result<bool, String> {
     match text.trim().to_ascii_lowercase().as_str() {

@@ -9,6 +9,7 @@ pub mod packet;
 pub mod procfs;
 pub mod signal;
 mod terminal;
+pub mod unread;
 mod user;
 
 pub use terminal::Terminal;

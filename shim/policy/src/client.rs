@@ -6,6 +6,7 @@ use mps_shim_protocol::{Departure, Escrow, Order, Report, Standing};
 use nix::unistd::Pid;
 
 use crate::event::{Action, ClientId, Note};
+use crate::rules::{OnFault, Rules};
 use crate::turn::Turn;
 
 /// An exit under escrow waits up to 2 s for the GPU. A process that outlives this has not exited.
@@ -31,6 +32,7 @@ pub struct Client {
     /// When it was first told of a stop.
     pub asked_at: Option<Instant>,
     pub unlinked_at: Option<Instant>,
+    pub poisoned_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,6 +82,7 @@ impl Client {
             is_stalled: false,
             asked_at: None,
             unlinked_at: None,
+            poisoned_at: None,
         }
     }
 
@@ -90,6 +93,7 @@ impl Client {
             Report::Standing(standing) => {
                 self.standing =
                     Standing { fault: self.standing.fault.or(standing.fault), ..standing };
+                self.poisoned_at = self.poisoned_at.or(self.standing.fault.and(Some(turn.now)));
                 self.last_progress = turn.now;
             }
             Report::Beat { .. } => {
@@ -169,6 +173,14 @@ impl Client {
             && self.fate.is_none()
             && !self.is_poisoned();
         Some(self.last_progress + timeout.filter(|_| beats && !self.standing.gpus.is_empty())?)
+    }
+
+    /// When `--on-fault clients` next acts on it.
+    pub fn ends_at(&self, rules: &Rules) -> Option<Instant> {
+        let is_due =
+            rules.on_fault == OnFault::Clients && self.is_linked() && self.step != Step::Killed;
+        let drain = if self.step == Step::Working { Duration::ZERO } else { rules.drain_timeout };
+        Some(self.poisoned_at.filter(|_| is_due)? + rules.fault_grace + drain)
     }
 
     pub fn hold(&self, length: Duration, now: Instant) -> Option<Hold> {

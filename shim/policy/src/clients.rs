@@ -34,7 +34,8 @@ impl Clients {
     pub fn next_wake(&self, rules: &Rules, workload_runs_on: bool) -> Option<Instant> {
         let beating = self.present.values().filter(|client| !client.is_stalled);
         let stalls = beating.filter_map(|client| client.stalls_at(rules.stall_timeout));
-        stalls.chain(self.holds.values().map(|hold| hold.until(workload_runs_on))).min()
+        let ends = self.present.values().filter_map(|client| client.ends_at(rules));
+        stalls.chain(ends).chain(self.holds.values().map(|hold| hold.until(workload_runs_on))).min()
     }
 
     pub fn notice_stalls(&mut self, turn: &mut Turn) {

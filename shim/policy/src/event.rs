@@ -23,6 +23,10 @@ pub enum Event {
     },
     Signal(i32),
     StopCommand,
+    /// From the host's daemon, with its reason.
+    StopDirective(String),
+    /// The host's daemon knows that this tenant did not cause its fault.
+    Innocent,
     Reaped {
         pid: Pid,
         exit: Exit,
@@ -64,6 +68,7 @@ pub enum Action {
     /// Close the link and the descriptors held for this client.
     Release(ClientId),
     Log(Note),
+    /// Replaces any earlier one whose time has not come.
     Restart {
         after: Duration,
     },
@@ -74,6 +79,7 @@ pub enum Action {
 pub enum Cause {
     Signal(i32),
     Command,
+    Directive(String),
     MainEnded,
     Fault(Code),
     Unprotected,
@@ -82,7 +88,7 @@ pub enum Cause {
 
 impl Cause {
     pub(crate) fn is_request(&self) -> bool {
-        matches!(self, Self::Signal(_) | Self::Command)
+        matches!(self, Self::Signal(_) | Self::Command | Self::Directive(_))
     }
 }
 
@@ -91,6 +97,7 @@ impl fmt::Display for Cause {
         match self {
             Self::Signal(signal) => write!(f, "received {}", signal_name(*signal)),
             Self::Command => f.write_str("asked by mps-shim stop"),
+            Self::Directive(reason) => f.write_str(reason),
             Self::MainEnded => f.write_str("the main process ended"),
             Self::Fault(code) => write!(f, "the GPU faulted with {code}"),
             Self::Unprotected => f.write_str("a client is unprotected"),
@@ -121,6 +128,8 @@ pub enum Note {
         code: Code,
     },
     KeepsGpuDown,
+    /// Under `--on-fault clients`, the last poisoned one has gone.
+    Recovered,
     Stalled(Pid),
     Resumed(Pid),
     ProbeEnded(Exit),

@@ -28,8 +28,8 @@ pub struct Machine {
 }
 
 enum Phase {
-    /// The gate holds the workload back.
-    Starting,
+    /// A back-off that lasts until then, or else the gate, holds the workload back.
+    Starting(Option<Instant>),
     Running(Box<Workload>),
     Stopping(Box<Stopping>),
 }
@@ -38,14 +38,19 @@ impl Machine {
     pub fn new(rules: Rules) -> Self {
         let departures = Departure::ALL.map(|kind| (kind.name(), 0)).into();
         let counters = Counters { departures, ..Counters::default() };
-        Self { rules, phase: Phase::Starting, counters, backoff: FIRST_BACKOFF }
+        Self { rules, phase: Phase::Starting(None), counters, backoff: FIRST_BACKOFF }
     }
 
     pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Action> {
         let Self { rules, phase, counters, backoff } = self;
         let mut turn = Turn { now, rules, counters, actions: Vec::new() };
-        *phase = match mem::replace(phase, Phase::Starting) {
-            Phase::Starting => start(event, &mut turn),
+        *phase = match mem::replace(phase, Phase::Starting(None)) {
+            Phase::Starting(Some(until)) if matches!(event, Event::Innocent) && now < until => {
+                *backoff = FIRST_BACKOFF;
+                turn.act(Action::Restart { after: Duration::ZERO });
+                Phase::Starting(None)
+            }
+            waiting @ Phase::Starting(_) => start(event, &mut turn).unwrap_or(waiting),
             Phase::Running(mut workload) => match workload.apply(event, false, &mut turn) {
                 None => Phase::Running(workload),
                 Some(cause) => Phase::Stopping(Stopping::begin(*workload, cause, &mut turn).into()),
@@ -56,12 +61,11 @@ impl Machine {
             }
         };
         match phase {
-            Phase::Starting => {}
+            Phase::Starting(_) => {}
             Phase::Running(workload) => workload.advance(&mut turn),
             Phase::Stopping(stopping) => {
                 if let Some(exit) = stopping.advance(&mut turn) {
-                    conclude(stopping, exit, backoff, &mut turn);
-                    *phase = Phase::Starting;
+                    *phase = Phase::Starting(conclude(stopping, exit, backoff, &mut turn));
                 }
             }
         }
@@ -108,7 +112,7 @@ impl Machine {
 
     fn workload(&self) -> Option<&Workload> {
         match &self.phase {
-            Phase::Starting => None,
+            Phase::Starting(_) => None,
             Phase::Running(workload) => Some(workload),
             Phase::Stopping(stopping) => Some(&stopping.workload),
         }
@@ -119,23 +123,31 @@ impl Machine {
     }
 }
 
-fn start(event: Event, turn: &mut Turn) -> Phase {
+fn start(event: Event, turn: &mut Turn) -> Option<Phase> {
     match event {
         Event::Started { main, resident_probe, mps_required } => {
             let workload = Workload::new(main, resident_probe, mps_required, turn.now);
-            return Phase::Running(workload.into());
+            return Some(Phase::Running(workload.into()));
         }
         Event::Signal(signal) if turn.rules.ends_the_wait(signal) => {
             turn.act(Action::Exit(Exit::Signal(signal)))
         }
-        Event::StopCommand => turn.act(Action::Exit(Exit::Signal(libc::SIGTERM))),
+        Event::StopCommand | Event::StopDirective(_) => {
+            turn.act(Action::Exit(Exit::Signal(libc::SIGTERM)))
+        }
         Event::Linked { client, .. } => turn.act(Action::Release(client)),
         _ => {}
     }
-    Phase::Starting
+    None
 }
 
-fn conclude(stopped: &Stopping, exit: Exit, backoff: &mut Duration, turn: &mut Turn) {
+/// Gives the time of the restart, if there is one.
+fn conclude(
+    stopped: &Stopping,
+    exit: Exit,
+    backoff: &mut Duration,
+    turn: &mut Turn,
+) -> Option<Instant> {
     turn.counters.last_stop = Some(turn.now - stopped.timeline.began);
     turn.actions.extend(stopped.workload.clients.ids().map(Action::Release));
     let restarts = turn.counters.restarts;
@@ -144,11 +156,15 @@ fn conclude(stopped: &Stopping, exit: Exit, backoff: &mut Duration, turn: &mut T
     } else if turn.rules.max_restarts.is_some_and(|limit| restarts >= limit) {
         turn.actions.extend([Action::Log(Note::OutOfRestarts(restarts)), Action::Exit(exit)]);
     } else {
-        if turn.now - stopped.workload.began > LONGEST_BACKOFF {
+        let is_innocent = stopped.workload.is_innocent;
+        if is_innocent || turn.now - stopped.workload.began > LONGEST_BACKOFF {
             *backoff = FIRST_BACKOFF;
         }
+        let after = if is_innocent { Duration::ZERO } else { *backoff };
+        *backoff = (after * 2).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
         turn.counters.restarts += 1;
-        turn.act(Action::Restart { after: *backoff });
-        *backoff = (*backoff * 2).min(LONGEST_BACKOFF);
+        turn.act(Action::Restart { after });
+        return Some(turn.now + after);
     }
+    None
 }

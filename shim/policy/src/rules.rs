@@ -25,6 +25,7 @@ pub enum OnFault {
     Exit,
     Restart,
     Report,
+    Clients,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

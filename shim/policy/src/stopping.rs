@@ -63,6 +63,8 @@ impl Stopping {
     pub fn advance(&mut self, turn: &mut Turn) -> Option<Exit> {
         let (now, Timeline { drain_at, deadline, .. }) = (turn.now, &self.timeline);
         let (is_late, is_overdue) = (now >= *drain_at, now >= *deadline);
+        // At once, lest the stop signal reach one and have it save a checkpoint.
+        self.workload.end_poisoned_clients(Duration::ZERO, turn);
         let Workload { main, clients, .. } = &mut self.workload;
         let has_no_process = main.pid().is_none() && self.tree.as_ref().is_some_and(Tree::is_empty);
         // A successful job is not kept waiting for workers that left an idle GPU by `_exit`.

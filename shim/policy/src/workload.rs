@@ -1,14 +1,14 @@
 //! One run of the workload: what is known of it, and what calls for its stop.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::Exit;
 use mps_shim_protocol::{Code, Escrow, Report, Standing};
 use nix::unistd::Pid;
 
 use crate::agentless::Agentless;
-use crate::client::Client;
+use crate::client::{Client, Step};
 use crate::clients::Clients;
 use crate::event::{Action, Cause, Event, Note};
 use crate::rules::{OnFault, OnUnprotected, Rules};
@@ -23,6 +23,7 @@ pub struct Workload {
     /// Overrides the workload's own status.
     pub verdict: Option<Exit>,
     pub fault: Option<Code>,
+    pub is_innocent: bool,
     pub clients: Clients,
     pub agentless: Agentless,
     pub notified: Notified,
@@ -50,7 +51,7 @@ pub struct Notified {
 
 impl Workload {
     pub fn new(main: Pid, resident_probe: Option<Pid>, mps_required: bool, began: Instant) -> Self {
-        let (verdict, fault, clients, agentless, notified) = Default::default();
+        let (verdict, fault, is_innocent, clients, agentless, notified) = Default::default();
         let main = Main::Alive(main);
         Self {
             began,
@@ -59,6 +60,7 @@ impl Workload {
             mps_required,
             verdict,
             fault,
+            is_innocent,
             clients,
             agentless,
             notified,
@@ -73,6 +75,8 @@ impl Workload {
             }
             Event::Signal(signal) => turn.signal(self.main.pid()?, signal),
             Event::StopCommand => return Some(Cause::Command),
+            Event::StopDirective(reason) => return Some(Cause::Directive(reason)),
+            Event::Innocent => self.is_innocent = true,
             Event::Reaped { pid, exit } if self.main == Main::Alive(pid) => {
                 self.main = Main::Ended(exit);
                 return Some(Cause::MainEnded);
@@ -104,7 +108,11 @@ impl Workload {
                 client.hear(report, turn);
                 let after = client.standing.clone();
                 // Under `--on-fault report`, the workload has replaced its poisoned processes.
-                if is_beat && !is_stopping && !self.clients.any(Client::is_poisoned) {
+                if is_beat
+                    && !is_stopping
+                    && turn.rules.on_fault == OnFault::Report
+                    && !self.clients.any(Client::is_poisoned)
+                {
                     self.fault = None;
                 }
                 return self.client_changed(pid, &before, after, is_stopping, turn);
@@ -124,8 +132,31 @@ impl Workload {
     /// What the passing of time calls for while no stop is under way.
     pub fn advance(&mut self, turn: &mut Turn) {
         let now = turn.now;
+        self.end_poisoned_clients(turn.rules.fault_grace, turn);
         self.clients.notice_stalls(turn);
         self.clients.release_holds(|hold| now >= hold.until(true), turn);
+    }
+
+    /// Under `--on-fault clients`. One with other GPUs is drained first, if it can be in time.
+    pub fn end_poisoned_clients(&mut self, grace: Duration, turn: &mut Turn) {
+        if turn.rules.on_fault != OnFault::Clients {
+            return;
+        }
+        for (id, client) in self.clients.linked() {
+            let Some(since) = client.poisoned_at.filter(|_| client.step != Step::Killed) else {
+                continue;
+            };
+            let deadline = since + turn.rules.fault_grace + turn.rules.drain_timeout;
+            if turn.now >= deadline {
+                client.kill(turn);
+            } else if turn.now >= since + grace {
+                client.drain(id, deadline, turn);
+            }
+        }
+        let is_clear = self.verdict.is_none() && !self.clients.any(Client::is_poisoned);
+        if self.fault.take_if(|_| is_clear).is_some() {
+            turn.note(Note::Recovered);
+        }
     }
 
     pub fn next_wake(&self, rules: &Rules, runs_on: bool) -> Option<Instant> {
@@ -180,7 +211,9 @@ impl Workload {
 
     fn faulted(&mut self, pid: Pid, code: Code, turn: &mut Turn) -> Option<Cause> {
         turn.note(Note::Fault { pid, code });
-        self.verdict = Some(Exit::GpuFault);
+        if turn.rules.on_fault != OnFault::Clients || self.main == Main::Alive(pid) {
+            self.verdict = Some(Exit::GpuFault);
+        }
         if self.fault.is_some() {
             return None;
         }
@@ -191,8 +224,8 @@ impl Workload {
         }
         if turn.rules.on_fault == OnFault::Report {
             turn.note(Note::KeepsGpuDown);
-            return None;
         }
-        Some(Cause::Fault(code))
+        matches!(turn.rules.on_fault, OnFault::Exit | OnFault::Restart)
+            .then_some(Cause::Fault(code))
     }
 }

@@ -97,6 +97,11 @@ impl Check {
         matches!(self.status, Status::Fail(_))
     }
 
+    /// Of a failure: whether waiting cannot mend it.
+    pub fn is_final(&self) -> bool {
+        self.status != Status::Fail(Outlook::MayPass)
+    }
+
     pub fn exit(&self) -> Exit {
         match self.status {
             Status::Fail(Outlook::WrongSettings) => Exit::WrongSettings,

@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use mps_shim_protocol::Code;
 
-use super::check::Outlook::MayPass;
+use super::check::Outlook::{Lasting, MayPass};
 use super::check::{Check, Id};
 use super::probe::{CannotProbe, End, Probe};
 use super::progress::{DriverError, Progress};
 use super::{driver, memory_limit, setting, visible_devices};
+
+const NOT_PERMITTED: Code = Code(800);
 
 pub(super) fn attached(seen: &Progress) -> Vec<Check> {
     let under_mps = match seen.under_mps() {
@@ -116,6 +118,12 @@ pub(super) async fn refused(
             MayPass,
             format!("the GPU is taken: {text} {}", seen.place()),
             "end the process outside MPS that holds the GPU in exclusive mode",
+        ),
+        Some(NOT_PERMITTED) => Id::Driver.fail(
+            Lasting,
+            format!("this process lacks permission to use the GPU: {text} {}", seen.place()),
+            "let its user open /dev/nvidia* (often through the group `video`), and check the \
+             container's device rules and its seccomp, AppArmor or SELinux profile",
         ),
         _ => Id::Kernel.fail(
             MayPass,

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod agent_library;
+mod attempt;
 pub mod check;
 mod diagnosis;
 mod driver;
@@ -19,10 +20,10 @@ pub mod survey;
 pub mod thread_percentage;
 mod visible_devices;
 
-pub use pipe::PipeDirectory;
+pub use pipe::{PipeDirectory, VARIABLE as PIPE_VARIABLE};
 
 /// A variable's value, unless it is blank: templates give an unset value as an empty one.
-fn setting(name: &str) -> Option<String> {
+pub fn setting(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().into_owned();
     (!value.trim().is_empty()).then_some(value)
 }

@@ -1,5 +1,6 @@
 //! The pipe directory that the driver will use, and the daemon behind it.
 
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,11 +12,11 @@ use mps_shim_mps::greeting::{self, Greeting, SOCKET};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, Uid, eaccess};
 
-use super::check::Outlook::{MayPass, WrongSettings};
+use super::check::Outlook::{Lasting, MayPass, WrongSettings};
 use super::check::{Check, Id};
 use super::setting;
 
-const VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+pub const VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
 const LONGEST_SOCKET_PATH: usize = 107;
 const REPLACEMENT_POLL: Duration = Duration::from_millis(100);
 const START_DAEMON: &str = "start the control daemon on the host (`mps-shim daemon`)";
@@ -37,6 +38,34 @@ impl PipeDirectory {
         let live =
             DEFAULT_DIRECTORIES.into_iter().find(|path| greeting::is_listening(Path::new(path)));
         Self { path: live.unwrap_or(DEFAULT_DIRECTORIES[0]).into(), named: false }
+    }
+
+    /// Where to look for the host's daemon, with no knock on any socket.
+    pub fn named_or_default() -> PathBuf {
+        setting(VARIABLE).and(env::var_os(VARIABLE)).unwrap_or(DEFAULT_DIRECTORIES[0].into()).into()
+    }
+
+    pub fn of_cell(directory: &str) -> Self {
+        Self { path: Self::named_or_default().join(directory), named: true }
+    }
+
+    /// What points a client here, unless this is the driver's default.
+    pub fn variable(&self) -> Option<(OsString, OsString)> {
+        self.named.then(|| (VARIABLE.into(), self.path.clone().into()))
+    }
+
+    /// Docker makes a directory for a mount whose source is missing, and the daemon replaces that.
+    pub(super) fn removed(&self) -> Option<Check> {
+        fs::metadata(&self.path).is_ok_and(|found| found.nlink() == 0).then(|| {
+            Id::PipeDirectory.fail(
+                Lasting,
+                format!(
+                    "the directory that is mounted at {:?} has been removed on the host",
+                    self.path
+                ),
+                "restart this container, which mounts the one that is there now",
+            )
+        })
     }
 
     /// Whether any variable shows that this process is meant to run under MPS.
@@ -68,8 +97,14 @@ impl PipeDirectory {
                 format!("mount it at a shorter path, and set {VARIABLE} to that"),
             );
         }
+        if let Some(removed) = self.removed() {
+            return removed;
+        }
         let origin = if self.named { "" } else { " (the default, as no variable names another)" };
-        let fix = format!("{START_DAEMON}, mount its directory here, and name it in {VARIABLE}");
+        let fix = format!(
+            "{START_DAEMON}, mount its directory here, and name it in {VARIABLE}; if the workload \
+             starts a control daemon of its own, give the shim --mps off"
+        );
         let absent =
             |state| id.fail(MayPass, format!("the pipe directory {path:?}{origin} {state}"), &fix);
         match fs::metadata(&socket).map_err(|error| error.kind()) {

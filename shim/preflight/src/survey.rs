@@ -6,7 +6,7 @@ use mps_shim_mps::greeting::{Greeting, greet};
 use nix::unistd::geteuid;
 use strum::IntoEnumIterator;
 
-use super::check::{Check, Id};
+use super::check::{Check, Id, worst};
 use super::probe::{Attempt, CannotProbe, End, Probe};
 use super::progress::{Progress, Step};
 use super::{
@@ -68,6 +68,10 @@ impl Survey {
             self.diagnose(pipe, probe, patience, &attempt).await?;
         }
         Ok(Self { seen: attempt.seen, ..self })
+    }
+
+    pub fn failure(&self) -> Option<&Check> {
+        worst(&self.checks)
     }
 
     pub fn get(&self, id: Id) -> &Check {

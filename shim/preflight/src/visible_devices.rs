@@ -14,6 +14,15 @@ pub(super) fn value() -> Option<String> {
     env::var_os(VARIABLE).map(|value| value.to_string_lossy().into_owned())
 }
 
+/// The usual ways of asking for no GPU. Any other value that names none may be a mistake.
+pub(super) fn hides_all() -> bool {
+    value().map(|value| value.trim().trim_matches(['"', '\'']).to_ascii_lowercase()).is_some_and(
+        |value| {
+            value.starts_with('-') || ["", "none", "void", "nodevfiles"].contains(&value.as_str())
+        },
+    )
+}
+
 pub(super) fn list(gpus: &[SeenGpu]) -> String {
     let described = gpus.iter().enumerate();
     let described = described.map(|(index, gpu)| format!("{index} = {} ({})", gpu.uuid, gpu.name));

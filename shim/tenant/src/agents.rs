@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use mps_shim_linux::packet::{self, Packet};
@@ -33,7 +34,7 @@ struct Link {
     socket: Rc<AsyncFd<OwnedFd>>,
     reader: JoinHandle<()>,
     /// The client's UVM descriptors. While they are open its GPU page tables stay, dead or alive.
-    held: Vec<OwnedFd>,
+    held: Arc<[OwnedFd]>,
 }
 
 impl Agents {
@@ -58,7 +59,7 @@ impl Agents {
         self.admitted += 1;
         let client = ClientId(self.admitted);
         let reader = spawn_local(relay(client, socket.clone(), tenant.inputs.clone()));
-        self.links.insert(client, Link { pid, socket, reader, held: Vec::new() });
+        self.links.insert(client, Link { pid, socket, reader, held: Arc::default() });
         self.tell(client, &self.welcome);
         tracing::debug!(pid = pid.as_raw(), "an agent connected");
         Some(Event::Linked { client, pid, command })
@@ -75,7 +76,10 @@ impl Agents {
         });
         let report = report.ok()?;
         match report {
-            Report::Descriptors => link.held = packet.descriptors,
+            Report::Descriptors => {
+                link.held = packet.descriptors.into();
+                tenant.registration.attached(link.pid, Arc::downgrade(&link.held));
+            }
             Report::Beat { latency } => tenant.beat_seconds.observe(latency.as_secs_f64()),
             _ => {}
         }

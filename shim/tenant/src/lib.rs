@@ -5,12 +5,14 @@
 
 mod agents;
 mod gpu_opens;
+mod identity;
 mod input;
 mod messages;
 mod metrics;
 pub mod notify;
 mod processes;
 mod reap;
+mod registration;
 pub mod settings;
 mod setup;
 mod signals;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use mps_shim_console::values::{Brief, signal_name};
 use mps_shim_policy::{Cause, Note, Rules};
+use mps_shim_protocol::host::{Blame, Directive};
 use nix::unistd::Pid;
 use tracing::{debug, error, info, warn};
 
@@ -20,6 +21,24 @@ pub fn timeline(rules: &Rules) {
 
 pub fn restarting(after: Duration) {
     info!("restarting the workload in {}, once MPS is back", Brief(after));
+}
+
+pub fn from_daemon(directive: &Directive) {
+    match directive {
+        Directive::Blame(Blame::You) => {
+            error!("the host's daemon blames this tenant for the fault")
+        }
+        Directive::Blame(Blame::Tenant(culprit)) => {
+            warn!(culprit, "another tenant caused the fault")
+        }
+        Directive::Blame(Blame::Unknown) => {
+            warn!("the host's daemon cannot tell who caused the fault")
+        }
+        Directive::ServerEnding { reason } => {
+            warn!(reason, "this tenant loses its MPS server; no tenant faulted the GPU")
+        }
+        Directive::Admission(_) | Directive::Stop { .. } => {}
+    }
 }
 
 pub fn may_not_signal(pid: Pid, signal: i32) {
@@ -55,6 +74,7 @@ pub fn write(note: Note) {
         Note::KeepsGpuDown => warn!(
             "--on-fault report leaves poisoned clients running, which keeps the GPU down for every tenant"
         ),
+        Note::Recovered => info!("the poisoned clients have gone, and the tenant runs on"),
         Note::Stalled(pid) => warn!(
             pid = pid.as_raw(),
             "not ready: no heartbeat has finished within the stall timeout"

@@ -10,6 +10,7 @@ use mps_shim_linux::User;
 use mps_shim_policy::{OnFault, OnUnprotected, Rules};
 use mps_shim_preflight::gate::MpsMode;
 use mps_shim_protocol::Timing;
+use mps_shim_protocol::host::cell_name;
 use mps_shim_serve::http;
 use nix::unistd::{getegid, geteuid};
 
@@ -25,9 +26,9 @@ pub struct Settings {
     /// Whether the workload must run under MPS; `auto` requires it where it looks set up
     #[arg(long, env = "MPS_SHIM_MPS", default_value = "auto", value_parser = choice::<MpsMode>())]
     pub mps: MpsMode,
-    /// How long to wait for MPS, or `forever`
-    #[arg(long, env = "MPS_SHIM_START_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = values::duration_or_forever)]
-    pub start_timeout: Limit,
+    /// How long to wait for MPS, or `forever` [default: 30s, which a cordon does not use up]
+    #[arg(long, env = "MPS_SHIM_START_TIMEOUT", value_name = "TIME", value_parser = values::duration_or_forever)]
+    pub start_timeout: Option<Limit>,
     /// When SIGKILL is sent [default: 9s, or 4s under Nomad]
     #[arg(long, env = "MPS_SHIM_STOP_TIMEOUT", value_name = "TIME", value_parser = duration)]
     stop_timeout: Option<Duration>,
@@ -46,7 +47,7 @@ pub struct Settings {
     /// How long to keep a client's GPU memory mapped after it dies without draining
     #[arg(long, env = "MPS_SHIM_CRASH_HOLD", value_name = "TIME", default_value = "3s", value_parser = duration)]
     crash_hold: Duration,
-    /// What to do when the GPU faults; `report` keeps it down for every tenant
+    /// What to do when the GPU faults; `clients` ends only the poisoned ones, and `report` keeps it down for every tenant
     #[arg(long, env = "MPS_SHIM_ON_FAULT", default_value = "exit", value_parser = choice::<OnFault>())]
     on_fault: OnFault,
     /// Exit after this many restarts [default: no limit]
@@ -76,7 +77,10 @@ pub struct Settings {
     /// Serve /livez, /readyz, /status and /metrics; `9400` is loopback only, `:9400` every interface
     #[arg(long, env = "MPS_SHIM_LISTEN", value_name = "ADDR", value_parser = http::parse_address)]
     pub listen: Option<SocketAddr>,
-    /// A name by which `status`, `health`, `stop` and `exec` can pick this shim
+    /// Share an MPS server only with tenants that give the same name; needs `mps-shim daemon`
+    #[arg(long, env = "MPS_SHIM_CELL", value_name = "NAME", value_parser = cell_name)]
+    pub cell: Option<String>,
+    /// The tenant's name, for the host's daemon and for `status`, `health`, `stop` and `exec`
     #[arg(long, env = "MPS_SHIM_NAME")]
     pub name: Option<String>,
 }

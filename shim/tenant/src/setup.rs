@@ -16,9 +16,10 @@ use nix::unistd::getpid;
 use tokio::sync::mpsc::unbounded_channel;
 
 use super::agents::Agents;
+use super::registration::Registration;
 use super::supervisor::{Supervisor, accept_unprotected};
 use super::tenant::Tenant;
-use super::{messages, metrics, notify, signals};
+use super::{identity, messages, metrics, notify, signals};
 use crate::processes::Processes;
 use crate::settings::Settings;
 use crate::spawn::Launcher;
@@ -50,12 +51,13 @@ pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
         ("NOTIFY_SOCKET", notify_socket),
         ("MPS_SHIM_PID", getpid().to_string()),
     ];
-    let variables: Vec<_> = agent_variables
+    let variables = agent_variables
         .iter()
         .cloned()
         .chain(own_variables.map(|(name, value)| (name.into(), value.into())))
         .collect();
 
+    let registration = Registration::new(identity::hello(&settings, timing.stop), inputs.clone());
     let on_unprotected = rules.on_unprotected;
     let tenant = Rc::new(Tenant {
         machine: RefCell::new(Machine::new(rules)),
@@ -65,7 +67,8 @@ pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
         name: settings.name,
         user: settings.user,
         command: command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
-        variables: variables.clone(),
+        launcher: RefCell::new(Launcher { user: settings.user, variables }),
+        registration,
     });
     if let Err(failure) = socket::serve(tenant.clone(), tenant.name.as_deref(), settings.user) {
         tracing::warn!(
@@ -80,14 +83,14 @@ pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
     let supervisor = Supervisor {
         tenant,
         command,
-        launcher: Launcher { user: settings.user, variables },
         gate: Gate {
             mode: settings.mps,
-            timeout: settings.start_timeout.0,
+            timeout: settings.start_timeout,
+            cell: settings.cell,
             user: settings.user,
             agent_variables,
         },
-        is_at_gate: true,
+        at_gate: None,
         on_unprotected,
         wants_resident_probe: settings.resident_probe,
         agents,

@@ -1,5 +1,6 @@
 //! Starts the shim's two kinds of child. `reap` collects them.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self};
 use std::os::fd::RawFd;
@@ -8,15 +9,22 @@ use std::process::{Command, Stdio};
 
 use mps_shim_console::exit::{Failure, cannot_run};
 use mps_shim_linux::User;
+use mps_shim_preflight::{PIPE_VARIABLE, PipeDirectory};
 use nix::unistd::Pid;
 
 /// What the workload and the resident probe have in common.
 pub struct Launcher {
     pub user: Option<User>,
-    pub variables: Vec<(OsString, OsString)>,
+    pub variables: BTreeMap<OsString, OsString>,
 }
 
 impl Launcher {
+    /// Sends clients to a cell, or back to the pipe directory that the shim was given.
+    pub fn choose_cell(&mut self, directory: Option<&str>) {
+        self.variables.remove(OsStr::new(PIPE_VARIABLE));
+        self.variables.extend(directory.and_then(|it| PipeDirectory::of_cell(it).variable()));
+    }
+
     pub fn workload(&self, line: &[OsString], terminal: Option<RawFd>) -> Result<Pid, Failure> {
         let mut command = self.command(&line[0]);
         mps_shim_linux::inherited::restore_in(command.args(&line[1..]), terminal);
@@ -34,7 +42,7 @@ impl Launcher {
     fn command(&self, program: &OsStr) -> Command {
         let mut command = Command::new(program);
         // In a group of its own, a signal to the shim's group does not reach it twice.
-        command.envs(self.variables.iter().cloned()).process_group(0);
+        command.envs(&self.variables).process_group(0);
         if let Some(user) = self.user {
             user.apply(&mut command);
         }

@@ -17,7 +17,6 @@ use tokio::time::{sleep, timeout_at};
 
 use crate::input::Input;
 use crate::reap::{self, Change};
-use crate::spawn::Launcher;
 use crate::{agents, gpu_opens, messages, notify, tenant};
 
 /// Breaks with the shim's own end.
@@ -26,10 +25,9 @@ type Flow = ControlFlow<Outcome>;
 pub struct Supervisor {
     pub tenant: Rc<tenant::Tenant>,
     pub command: Vec<OsString>,
-    pub launcher: Launcher,
     pub gate: Gate,
     /// While the gate runs, the only child is its probe, which it reaps itself.
-    pub is_at_gate: bool,
+    pub at_gate: Option<JoinHandle<()>>,
     pub on_unprotected: OnUnprotected,
     pub wants_resident_probe: bool,
     pub agents: agents::Agents,
@@ -107,6 +105,7 @@ impl Supervisor {
                 Action::Release(client) => self.agents.release(client),
                 Action::Log(note) => {
                     notify::pass_upward(&note, &self.tenant);
+                    self.tenant.registration.pass_on(&note);
                     messages::write(note);
                 }
                 Action::Restart { after } => {
@@ -120,19 +119,22 @@ impl Supervisor {
     }
 
     fn open_gate(&mut self, after: Duration) {
-        self.is_at_gate = true;
-        let (gate, inputs) = (self.gate.clone(), self.tenant.inputs.clone());
-        spawn_local(async move {
+        let (gate, tenant) = (self.gate.clone(), self.tenant.clone());
+        let passing = spawn_local(async move {
             // Even a zero sleep lasts until the timer's next millisecond.
             if !after.is_zero() {
                 sleep(after).await;
             }
-            let _ = inputs.send(Input::GateDone(gate.pass().await));
+            let _ = tenant.inputs.send(Input::GateDone(gate.pass(&tenant.registration).await));
         });
+        self.at_gate.replace(passing).inspect(JoinHandle::abort);
     }
 
     fn start(&mut self, passed: Passed) -> Result<Event, Failure> {
-        self.is_at_gate = false;
+        self.at_gate = None;
+        let mut launcher = self.tenant.launcher.borrow_mut();
+        launcher.choose_cell(passed.cell_directory.as_deref());
+        self.tenant.registration.running(passed.cell_directory);
         if passed.mps_required {
             // Under `auto`, a restart must not slip past a daemon that has died meanwhile.
             self.gate.mode = MpsMode::Require;
@@ -143,7 +145,7 @@ impl Supervisor {
         self.gpu_opens
             .get_or_insert_with(|| gpu_opens::watch(passed.uvm_device, self.tenant.inputs.clone()));
         let resident_probe =
-            self.wants_resident_probe.then(|| self.launcher.resident_probe()).transpose().map_err(
+            self.wants_resident_probe.then(|| launcher.resident_probe()).transpose().map_err(
                 |error| {
                     Failure::new(
                         Exit::Shim,
@@ -153,16 +155,15 @@ impl Supervisor {
                     )
                 },
             )?;
-        let main = self
-            .launcher
-            .workload(&self.command, self.terminal.as_mut().and_then(Terminal::lend))?;
+        let main =
+            launcher.workload(&self.command, self.terminal.as_mut().and_then(Terminal::lend))?;
         tracing::debug!(pid = main.as_raw(), "the workload started");
         mps_shim_serve::notify::send("READY=1");
         Ok(Event::Started { main, resident_probe, mps_required: passed.mps_required })
     }
 
     fn reap(&mut self) -> Vec<Event> {
-        if self.is_at_gate {
+        if self.at_gate.is_some() {
             return Vec::new();
         }
         let machine = self.tenant.machine.borrow();

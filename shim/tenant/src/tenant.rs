@@ -15,6 +15,8 @@ use prometheus_client::registry::Registry;
 use super::input::{Input, Inputs};
 use crate::metrics::Metrics;
 use crate::processes::Processes;
+use crate::registration::Registration;
+use crate::spawn::Launcher;
 
 pub struct Tenant {
     pub machine: RefCell<Machine>,
@@ -24,7 +26,8 @@ pub struct Tenant {
     pub name: Option<String>,
     pub user: Option<User>,
     pub command: Vec<String>,
-    pub variables: Vec<(OsString, OsString)>,
+    pub launcher: RefCell<Launcher>,
+    pub registration: Registration,
 }
 
 impl Tenant {
@@ -69,6 +72,12 @@ impl Subject for Tenant {
             return Err("the shim cannot see this process in /proc; run as the shim's user".into());
         }
         let text = |value: &OsString| value.to_string_lossy().into_owned();
-        Ok(self.variables.iter().map(|(name, value)| (text(name), text(value))).collect())
+        Ok(self
+            .launcher
+            .borrow()
+            .variables
+            .iter()
+            .map(|(name, value)| (text(name), text(value)))
+            .collect())
     }
 }

@@ -8,7 +8,7 @@ use mps_shim_console::exit::Exit;
 use super::ms;
 use super::script::{Deed, Step, Temper};
 use super::world::World;
-use crate::{Action, OnFault, OnUnprotected, Rules};
+use crate::{Action, Event, Note, OnFault, OnUnprotected, Rules};
 
 fn rules() -> Rules {
     Rules {
@@ -126,4 +126,34 @@ fn the_last_restart_is_followed_by_the_fault_status() {
     let mut world = World::new(rules);
     assert_eq!(fault_after(&mut world, ms(0)), Action::Restart { after: ms(100) });
     assert_eq!(fault_after(&mut world, ms(0)), Action::Exit(Exit::GpuFault));
+}
+
+#[test]
+fn a_tenant_that_is_known_to_be_innocent_does_not_back_off() {
+    let mut world = World::new(Rules { on_fault: OnFault::Restart, ..rules() });
+    for after in [100, 200, 400].map(ms) {
+        assert_eq!(fault_after(&mut world, ms(0)), Action::Restart { after });
+    }
+    // The word comes during the back-off, and the next time during the stop.
+    assert_eq!(world.handle(Event::Innocent), [Action::Restart { after: ms(0) }]);
+    assert_eq!(world.handle(Event::Innocent), []);
+    world.start(Temper::default(), false);
+    for step in [Step::Process(0, Deed::Attach), Step::Process(0, Deed::Fault), Step::Innocent] {
+        world.take(step);
+    }
+    world.wait(ms(60_000));
+    assert_eq!(world.trace.ending().unwrap().1, &Action::Restart { after: ms(0) });
+    assert_eq!(fault_after(&mut world, ms(0)), Action::Restart { after: ms(100) });
+}
+
+#[test]
+fn a_poisoned_client_can_be_ended_alone_after_its_grace() {
+    let rules = Rules { on_fault: OnFault::Clients, ..rules() };
+    let deeds = [(0, Deed::Fork(Temper::default())), (1, Deed::Attach), (0, Deed::Fault)];
+    let mut world = tenant(rules, Temper::default(), &deeds);
+    let began = world.now;
+    world.wait(ms(60_000));
+    let killed = world.trace.when(|action| matches!(action, Action::Signal { .. }));
+    assert_eq!((killed, world.trace.stop_began()), (Some(began + ms(500)), None));
+    assert!(world.trace.when(|action| *action == Action::Log(Note::Recovered)).is_some());
 }

@@ -61,7 +61,7 @@ proptest! {
 
     #[test]
     fn nobody_gets_the_stop_signal_after_a_fault(mut script in script()) {
-        if script.rules.on_fault == OnFault::Report {
+        if matches!(script.rules.on_fault, OnFault::Report | OnFault::Clients) {
             script.rules.on_fault = OnFault::Exit;
         }
         let trace = play(&script);

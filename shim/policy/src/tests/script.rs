@@ -42,6 +42,7 @@ pub enum Drain {
 pub enum Step {
     Signal(i32),
     StopCommand,
+    Innocent,
     Extend(Duration),
     Guest(Temper),
     /// The number picks one of the processes that can do this, oldest first.
@@ -81,7 +82,7 @@ prop_compose! {
         (first_step, drain_timeout, extra) in (time(1500), time(1000), time(1000)),
         (crash_hold, fault_grace, stall_timeout) in (time(3000), time(1000), of(1..2000u64)),
         (stop_signal, fault_signal) in (of(Just(SIGQUIT)), of(Just(SIGUSR1))),
-        on_fault in select(&[OnFault::Exit, OnFault::Restart, OnFault::Report][..]),
+        on_fault in select(&[OnFault::Exit, OnFault::Restart, OnFault::Report, OnFault::Clients][..]),
         on_unprotected in select(&[OnUnprotected::Warn, OnUnprotected::Exit][..]),
         max_restarts in weighted(0.3, 0..2u64),
     ) -> Rules {

@@ -14,6 +14,16 @@ pub const VARIABLE: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
 const FORM: &str = "write DEVICE=SIZE with a whole number of G or M, as in 0=2G or \
                     0=1536M,1=4G; DEVICE is a UUID, or counts this process's GPUs from 0";
 
+/// More than any empty context takes.
+const ROOMY: u64 = 1024 * MIB;
+
+/// Whether only a context can show that the limit does what it says.
+pub(super) fn needs_a_context() -> bool {
+    let is_mig = |device: &Device| matches!(device, Device::Uuid(uuid) if uuid.starts_with("MIG-"));
+    let limits = setting(VARIABLE).and_then(|text| parse(&text).ok()).unwrap_or_default();
+    limits.iter().any(|limit| limit.bytes < ROOMY || !limit.has_unit || is_mig(&limit.device))
+}
+
 /// With no GPUs, only the text is judged.
 pub(super) fn check(gpus: &[SeenGpu]) -> Check {
     let id = Id::MemoryLimit;

@@ -86,10 +86,16 @@ impl World {
         self.deliver();
     }
 
+    /// For an event that comes after the run is over.
+    pub fn handle(&mut self, event: Event) -> Vec<Action> {
+        self.machine.handle(event, self.now)
+    }
+
     pub fn take(&mut self, step: Step) {
         match step {
             Step::Signal(signal) => self.inbox.push_back(Event::Signal(signal)),
             Step::StopCommand => self.inbox.push_back(Event::StopCommand),
+            Step::Innocent => self.inbox.push_back(Event::Innocent),
             Step::Extend(time) => self.inbox.push_back(Event::ExtendTimeout(time)),
             Step::Guest(temper) if self.machine.is_running() => self.spawn(None, temper),
             Step::Guest(_) => {}

@@ -1,0 +1,28 @@
+//! What a tenant tells the host's daemon about itself.
+
+use std::time::Duration;
+
+use mps_shim_preflight::{memory_limit, setting};
+use mps_shim_protocol::host::{Hello, LONGEST_NAME, VERSION};
+use nix::unistd::gethostname;
+
+use crate::settings::Settings;
+
+pub fn hello(settings: &Settings, longest_stop: Duration) -> Hello {
+    let of_nomad =
+        || Some(format!("{}/{}", setting("NOMAD_JOB_NAME")?, setting("NOMAD_TASK_NAME")?));
+    Hello {
+        version: VERSION,
+        release: env!("CARGO_PKG_VERSION").into(),
+        name: settings.name.clone().or_else(of_nomad).map(|name| shortened(&name)),
+        host_name: gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+        cell: settings.cell.clone(),
+        memory_limit: setting(memory_limit::VARIABLE).map(|limit| shortened(&limit)),
+        stop_timeout_millis: longest_stop.as_millis() as u64,
+    }
+}
+
+fn shortened(text: &str) -> String {
+    let text = text.trim();
+    text[..text.floor_char_boundary(LONGEST_NAME)].into()
+}
