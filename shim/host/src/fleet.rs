@@ -4,13 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Instant;
 
+use mps_shim_protocol::status;
+use mps_shim_protocol::status::daemon::{Phase, Snapshot, Stop};
 use mps_shim_serve::Subject;
 use nix::unistd::Pid;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use serde_json::json;
+use strum::IntoEnumIterator;
 use tokio::sync::Notify;
 
 use super::monitor::Monitor;
@@ -34,17 +36,16 @@ impl Fleet {
 }
 
 impl Subject for Fleet {
-    fn status(&self) -> serde_json::Value {
-        let stop = self.stop_deadline.get().map(|deadline| {
-            let left = deadline.saturating_duration_since(Instant::now());
-            json!({ "deadline_in_seconds": left.as_secs_f64() })
+    fn status(&self) -> status::Status {
+        let stop = self.stop_deadline.get().map(|deadline| Stop {
+            deadline_in_seconds: deadline.saturating_duration_since(Instant::now()).as_secs_f64(),
         });
-        json!({
-            "pid": std::process::id(),
-            "name": self.name,
-            "state": if stop.is_some() { "stopping" } else { "running" },
-            "stop": stop,
-            "daemons": self.daemons.iter().map(Rc::as_ref).collect::<Vec<_>>(),
+        status::Status::Daemon(Snapshot {
+            pid: Pid::this().as_raw(),
+            name: self.name.clone(),
+            state: if stop.is_some() { Phase::Stopping } else { Phase::Running },
+            stop,
+            daemons: self.daemons.iter().map(|daemon| daemon.borrow().clone()).collect(),
         })
     }
 
@@ -59,9 +60,7 @@ impl Subject for Fleet {
         }
         let troubles: Vec<_> = (self.daemons.iter().map(|daemon| daemon.borrow()))
             .filter(|daemon| !daemon.state.is_healthy())
-            .map(|daemon| {
-                format!("the control daemon of {} is {}", daemon.gpu(), daemon.state.name())
-            })
+            .map(|daemon| format!("the control daemon of {} is {}", daemon.gpu(), daemon.state))
             .collect();
         if troubles.is_empty() { Ok(()) } else { Err(troubles.join("; ")) }
     }
@@ -71,13 +70,14 @@ impl Subject for Fleet {
         let [faults, evictions, replacements]: [Labelled<Counter>; 3] = Default::default();
         for daemon in self.daemons.iter().map(|daemon| daemon.borrow()) {
             for gpu in daemon.gpus.iter().map(|gpu| vec![("gpu", gpu.0.clone())]) {
-                let with =
-                    |label, state: State| [&gpu[..], &[(label, state.name().into())]].concat();
-                for state in State::ALL {
-                    states.get_or_create(&with("state", state)).set((state == daemon.state).into());
+                let with = |label, value: String| [&gpu[..], &[(label, value)]].concat();
+                for state in State::iter().filter(|&state| state != State::Unknown) {
+                    states
+                        .get_or_create(&with("state", state.to_string()))
+                        .set((state == daemon.state).into());
                 }
-                for (&reason, &count) in &daemon.replacements {
-                    replacements.get_or_create(&with("reason", reason)).inc_by(count);
+                for (reason, &count) in &daemon.replacements {
+                    replacements.get_or_create(&with("reason", reason.clone())).inc_by(count);
                 }
                 clients.get_or_create(&gpu).set(daemon.clients().len() as i64);
                 faults.get_or_create(&gpu).inc_by(daemon.faults);

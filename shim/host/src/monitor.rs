@@ -90,7 +90,8 @@ impl Monitor {
             self.watch().await;
             {
                 let status = &mut *self.status.borrow_mut();
-                *status.replacements.entry(status.state).or_default() += 1;
+                let reason = status.state.to_string();
+                *status.replacements.entry(reason).or_default() += 1;
                 warn!(gpu = status.gpu(), pid = status.pid, "replacing the control daemon");
             }
             if born.elapsed() >= SETTLED {

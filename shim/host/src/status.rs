@@ -1,51 +1,37 @@
 //! One control daemon's state at one moment, and the log lines for its changes.
 
-use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 
 use mps_shim_linux::procfs;
 use mps_shim_mps::control::Server;
 use mps_shim_protocol::Gpu;
-use serde::Serialize;
+use mps_shim_protocol::status::daemon::{self, Client, ControlDaemon};
 use tracing::{info, warn};
 
 use super::watchdog::State;
 
-#[derive(Default, Serialize)]
-pub struct Status {
-    pub gpus: Vec<Gpu>,
-    pub directory: PathBuf,
-    pub pid: Option<i32>,
-    pub state: State,
-    pub detail: Option<String>,
-    /// As of the daemon's last answer.
-    pub servers: Vec<ServerStatus>,
-    /// Whom the server's log named for the last fault.
-    pub blamed_pid: Option<i32>,
-    pub faults: u64,
-    pub evictions: u64,
-    /// By the state that the replaced daemon was in.
-    pub replacements: BTreeMap<State, u64>,
+pub struct Status(pub ControlDaemon);
+
+impl Deref for Status {
+    type Target = ControlDaemon;
+
+    fn deref(&self) -> &ControlDaemon {
+        &self.0
+    }
 }
 
-#[derive(Serialize)]
-pub struct ServerStatus {
-    pid: i32,
-    state: String,
-    clients: Vec<Client>,
-}
-
-#[derive(Serialize)]
-struct Client {
-    pid: i32,
-    command: Option<String>,
+impl DerefMut for Status {
+    fn deref_mut(&mut self) -> &mut ControlDaemon {
+        &mut self.0
+    }
 }
 
 impl Status {
     pub fn new(gpus: Vec<Gpu>, directory: PathBuf) -> Self {
-        let replacements =
-            [State::Dead, State::Wedged, State::Unattachable].map(|why| (why, 0)).into();
-        Self { gpus, directory, replacements, ..Self::default() }
+        let reasons = [State::Dead, State::Wedged, State::Unattachable];
+        let replacements = reasons.map(|why| (why.to_string(), 0)).into();
+        Self(ControlDaemon { gpus, directory, replacements, ..ControlDaemon::default() })
     }
 
     /// The GPU that names the daemon in the log.
@@ -58,7 +44,7 @@ impl Status {
     }
 
     pub fn list(&mut self, servers: &[Server]) {
-        let describe = |server: &Server| ServerStatus {
+        let describe = |server: &Server| daemon::Server {
             pid: server.pid,
             state: server.state.clone(),
             clients: server
@@ -76,7 +62,7 @@ impl Status {
             return;
         }
         (self.state, self.detail) = (state, detail);
-        let (gpu, pid, detail, name) = (self.gpu(), self.pid, self.detail.as_deref(), state.name());
+        let (gpu, pid, detail, name) = (self.gpu(), self.pid, self.detail.as_deref(), state);
         if state.is_healthy() {
             info!(gpu, pid, detail, "the control daemon is {name}");
         } else {

@@ -1,8 +1,10 @@
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 /// How a client left.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Departure {
     /// Called `exit`, and waited for its work.
     Exited,
@@ -20,12 +22,6 @@ impl Departure {
         [Self::Exited, Self::Drained, Self::Poisoned, Self::Abrupt, Self::Forced];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Exited => "exited",
-            Self::Drained => "drained",
-            Self::Poisoned => "poisoned",
-            Self::Abrupt => "abrupt",
-            Self::Forced => "forced",
-        }
+        self.into()
     }
 }

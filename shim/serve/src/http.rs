@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 use mps_shim_console::exit::{Exit, Failure};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::{Subject, connections, text};
@@ -105,7 +105,7 @@ fn verdict(verdict: Result<(), String>) -> Answer {
 }
 
 fn status(subject: &dyn Subject) -> Answer {
-    let mut status = subject.status();
+    let mut status = json!(subject.status());
     drop_arguments(&mut status);
     answer(StatusCode::OK, "application/json", text::json(&status))
 }

@@ -9,10 +9,11 @@ pub mod notify;
 pub mod socket;
 pub mod text;
 
+use mps_shim_protocol::status::Status;
+
 /// What a running shim, a tenant's or the daemon, offers to those who ask. Called on its own thread.
 pub trait Subject {
-    /// The JSON of `status --json` and `/status`.
-    fn status(&self) -> serde_json::Value;
+    fn status(&self) -> Status;
     /// `Err` says why not.
     fn live(&self) -> Result<(), String>;
     fn ready(&self) -> Result<(), String>;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mps_shim_console::values::Brief;
 use mps_shim_protocol::status::tenant::{Client, Snapshot};
-use serde::Deserialize;
+use mps_shim_protocol::status::{Status, daemon};
 use serde_json::Value;
 
 /// Spells out control and invisible characters.
@@ -24,10 +24,49 @@ pub fn json(status: &Value) -> String {
     json
 }
 
-/// A tenant gets a layout of its own. Any other status, such as the daemon's, is an outline.
-pub fn readable(status: &Value) -> String {
-    let lines = Snapshot::deserialize(status).map_or_else(|_| outline(status), |it| tenant(&it));
+pub fn readable(status: &Status) -> String {
+    page(&match status {
+        Status::Tenant(status) => tenant(status),
+        Status::Daemon(status) => host(status),
+    })
+}
+
+pub fn page(lines: &[String]) -> String {
     lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
+}
+
+fn host(host: &daemon::Snapshot) -> Vec<String> {
+    let mut lines = sentences([
+        ("state", Some(host.state.to_string())),
+        ("name", Some(host.name.clone())),
+        ("pid", Some(host.pid.to_string())),
+        (
+            "deadline",
+            host.stop.as_ref().map(|it| format!("in {}", seconds(it.deadline_in_seconds))),
+        ),
+    ]);
+    for daemon in &host.daemons {
+        let servers = daemon.servers.iter().map(|it| format!("pid {} {}", it.pid, it.state));
+        let clients = (daemon.servers.iter().flat_map(|server| &server.clients))
+            .map(|it| format!("{} ({})", it.pid, it.command.as_deref().unwrap_or("?")));
+        let replacements = (daemon.replacements.iter().filter(|(_, count)| **count > 0))
+            .map(|(reason, count)| format!("{count} {reason}"));
+        lines.push(String::new());
+        lines.extend(sentences([
+            ("gpus", listed(daemon.gpus.iter().map(ToString::to_string))),
+            ("state", Some(daemon.state.to_string())),
+            ("detail", daemon.detail.clone()),
+            ("directory", Some(daemon.directory.display().to_string())),
+            ("pid", daemon.pid.map(|pid| pid.to_string())),
+            ("servers", listed(servers)),
+            ("clients", listed(clients)),
+            ("faults", Some(daemon.faults.to_string())),
+            ("blamed pid", daemon.blamed_pid.map(|pid| pid.to_string())),
+            ("evictions", Some(daemon.evictions.to_string())),
+            ("replacements", listed(replacements)),
+        ]));
+    }
+    lines
 }
 
 fn tenant(tenant: &Snapshot) -> Vec<String> {
@@ -77,7 +116,12 @@ fn row(client: &Client) -> [String; 7] {
     .map(|cell| cell.unwrap_or_else(|| "-".into()))
 }
 
-fn table<const COLUMNS: usize>(rows: impl Iterator<Item = [String; COLUMNS]>) -> Vec<String> {
+fn sentences<const COUNT: usize>(facts: [(&str, Option<String>); COUNT]) -> Vec<String> {
+    let line = |(key, value): (_, Option<String>)| Some(format!("{key}: {}", printable(&value?)));
+    facts.into_iter().filter_map(line).collect()
+}
+
+pub fn table<const COLUMNS: usize>(rows: impl Iterator<Item = [String; COLUMNS]>) -> Vec<String> {
     const WIDEST_PADDING: usize = 100;
     let rows: Vec<_> = rows.map(|row| row.map(|cell| printable(&cell))).collect();
     let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
@@ -87,45 +131,9 @@ fn table<const COLUMNS: usize>(rows: impl Iterator<Item = [String; COLUMNS]>) ->
     rows.iter().map(|row| row.iter().zip(widths).map(pad).collect()).collect()
 }
 
-fn outline(value: &Value) -> Vec<String> {
-    let mut lines = Vec::new();
-    match value {
-        Value::Object(fields) => {
-            // Plain facts come before the lists that they introduce.
-            let mut fields: Vec<_> = fields.iter().filter(|(_, value)| !value.is_null()).collect();
-            fields.sort_by_key(|(_, value)| is_nested(value));
-            for (key, value) in fields {
-                let key = printable(&key.replace('_', " "));
-                if is_nested(value) {
-                    lines.push(format!("{key}:"));
-                    lines.extend(outline(value).iter().map(|line| format!("  {line}")));
-                } else {
-                    lines.push(format!("{key}: {}", inline(value)));
-                }
-            }
-        }
-        Value::Array(items) => {
-            for (index, line) in items.iter().flat_map(|it| outline(it).into_iter().enumerate()) {
-                lines.push(format!("{} {line}", if index == 0 { '-' } else { ' ' }));
-            }
-        }
-        _ => lines.push(inline(value)),
-    }
-    lines
-}
-
-fn is_nested(value: &Value) -> bool {
-    value.is_object() || value.as_array().is_some_and(|items| items.iter().any(is_nested))
-}
-
-fn inline(value: &Value) -> String {
-    match value {
-        Value::String(text) => printable(text),
-        Value::Bool(answer) => yes_or_no(*answer),
-        Value::Array(items) if items.is_empty() => "none".into(),
-        Value::Array(items) => items.iter().map(inline).collect::<Vec<_>>().join(", "),
-        _ => value.to_string(),
-    }
+/// With commas between them, if there are any.
+pub fn listed(items: impl Iterator<Item = String>) -> Option<String> {
+    items.reduce(|list, item| list + ", " + &item)
 }
 
 fn yes_or_no(answer: bool) -> String {
@@ -144,12 +152,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_status_that_is_not_a_tenants_is_an_outline() {
-        let status = json!({"gpus": [{"clients": [7, 8], "live": true}], "pid": 1, "stop": null});
-        assert_eq!(readable(&status), "pid: 1\ngpus:\n  - clients: 7, 8\n    live: yes\n");
-    }
-
-    #[test]
     fn ordinary_text_is_left_alone() {
         assert_eq!(printable("it's \"époque\" 3 訓練"), "it's \"époque\" 3 訓練");
         assert_eq!(printable("\x1b[2J\u{202e}"), "\\u{1b}[2J\\u{202e}");
@@ -159,13 +161,14 @@ mod tests {
         #[test]
         fn a_workloads_text_stays_one_inert_line(text in "[\\x00-\\xff]{0,40}") {
             let with = |text: &str| {
-                json!(Snapshot { workload_status: Some(text.into()), ..Snapshot::default() })
+                Status::Tenant(Snapshot { workload_status: Some(text.into()), ..Snapshot::default() })
             };
             let (status, plain) = (with(&text), with("plain"));
-            for print in [readable, json] {
+            for print in [readable, |status: &Status| json(&json!(status))] {
                 let controls = |status| print(status).replace(|it: char| !it.is_control(), "");
                 prop_assert_eq!(controls(&status), controls(&plain));
             }
+            let status = json!(status);
             prop_assert_eq!(serde_json::from_str::<Value>(&json(&status))?, status);
         }
     }

@@ -17,8 +17,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> Outcome {
     block_on(async {
-        let status = args.target.find().await?.status().await?;
-        let text = if args.json { text::json(&status) } else { text::readable(&status) };
+        let shim = args.target.find().await?;
+        let text = match args.json {
+            true => text::json(&shim.whole_status().await?),
+            false => text::readable(&shim.status().await?),
+        };
         match io::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(Exit::SUCCESS),

@@ -65,6 +65,6 @@ async fn wait(shim: &Shim, end: OwnedFd) -> Outcome {
 
 async fn coming_deadline(shim: &Shim) -> Option<Instant> {
     let status = shim.status().await.ok()?;
-    let left = status["stop"]["deadline_in_seconds"].as_f64().filter(|&left| left > 0.0)?;
+    let left = status.seconds_left().filter(|&left| left > 0.0)?;
     Instant::now().checked_add(Duration::try_from_secs_f64(left).ok()?)
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use mps_shim_linux::User;
 use mps_shim_policy::{Event, Machine};
+use mps_shim_protocol::status::Status;
 use mps_shim_protocol::status::tenant::Snapshot;
 use mps_shim_serve::Subject;
 use nix::unistd::{Pid, getpid};
@@ -42,8 +43,8 @@ impl Tenant {
 }
 
 impl Subject for Tenant {
-    fn status(&self) -> serde_json::Value {
-        serde_json::json!(self.snapshot())
+    fn status(&self) -> Status {
+        Status::Tenant(self.snapshot())
     }
 
     fn live(&self) -> Result<(), String> {

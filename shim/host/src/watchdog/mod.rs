@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use mps_shim_mps::control::Server;
 use mps_shim_mps::log::News;
-use serde::Serialize;
+pub use mps_shim_protocol::status::daemon::State;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum OnWedge {
@@ -25,57 +25,6 @@ pub struct Rules {
     pub misses: u32,
     pub attach_interval: Duration,
     pub evict_faulted_after: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(into = "&str")]
-pub enum State {
-    #[default]
-    Starting,
-    Ready,
-    Busy,
-    Full,
-    Faulted,
-    /// It answers, but new clients cannot attach.
-    Unattachable,
-    Wedged,
-    Dead,
-}
-
-impl State {
-    pub const ALL: [Self; 8] = [
-        Self::Starting,
-        Self::Ready,
-        Self::Busy,
-        Self::Full,
-        Self::Faulted,
-        Self::Unattachable,
-        Self::Wedged,
-        Self::Dead,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Starting => "starting",
-            Self::Ready => "ready",
-            Self::Busy => "busy",
-            Self::Full => "full",
-            Self::Faulted => "faulted",
-            Self::Unattachable => "unattachable",
-            Self::Wedged => "wedged",
-            Self::Dead => "dead",
-        }
-    }
-
-    pub fn is_healthy(self) -> bool {
-        matches!(self, Self::Ready | Self::Busy | Self::Full)
-    }
-}
-
-impl From<State> for &str {
-    fn from(state: State) -> Self {
-        state.name()
-    }
 }
 
 /// How a trial client fared.

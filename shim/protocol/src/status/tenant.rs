@@ -1,10 +1,12 @@
 //! A tenant's state at one moment.
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::{Code, Gpu};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Snapshot {
     pub state: State,
     /// The shim's own.
@@ -22,8 +24,9 @@ pub struct Snapshot {
     pub restarts: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum State {
     #[default]
     Starting,
@@ -31,24 +34,22 @@ pub enum State {
     Stalled,
     Stopping,
     Faulted,
+    #[serde(other)]
+    Unknown,
 }
 
 impl State {
+    /// Those that this release can be in.
     pub const ALL: [Self; 5] =
         [Self::Starting, Self::Running, Self::Stalled, Self::Stopping, Self::Faulted];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Starting => "starting",
-            Self::Running => "running",
-            Self::Stalled => "stalled",
-            Self::Stopping => "stopping",
-            Self::Faulted => "faulted",
-        }
+        self.into()
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Stop {
     pub reason: String,
     pub elapsed_seconds: f64,
@@ -59,6 +60,7 @@ pub struct Stop {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Client {
     pub pid: i32,
     pub command: String,
@@ -82,6 +84,7 @@ impl Snapshot {
             State::Starting => Err("the workload has not started".into()),
             State::Stalled => Err("no heartbeat has finished within the stall timeout".into()),
             State::Stopping | State::Faulted => Err("the workload is stopping".into()),
+            State::Unknown => Err("its state is one of another release".into()),
         }
     }
 }

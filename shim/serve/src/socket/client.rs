@@ -3,6 +3,7 @@
 use std::io;
 
 use mps_shim_console::values::Brief;
+use mps_shim_protocol::status::Status;
 use nix::unistd::{Uid, geteuid};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -61,7 +62,12 @@ impl Shim {
         self.ask(Request::Name).await
     }
 
-    pub async fn status(&self) -> Result<Value, AskError> {
+    pub async fn status(&self) -> Result<Status, AskError> {
+        self.ask(Request::Status).await
+    }
+
+    /// With the fields that this release does not know.
+    pub async fn whole_status(&self) -> Result<Value, AskError> {
         self.ask(Request::Status).await
     }
 

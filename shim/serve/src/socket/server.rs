@@ -58,7 +58,7 @@ impl Server {
     fn answer(&self, request: Request, peer: Peer) -> Reply<Value> {
         Ok(match request {
             Request::Name => json!(self.name),
-            Request::Status => self.subject.status(),
+            Request::Status => json!(self.subject.status()),
             Request::Health => json!(self.subject.ready().err()),
             Request::Stop | Request::Adopt if !self.owners.contains(&peer.uid) => {
                 return Err(format!(
