@@ -10,9 +10,8 @@ chmod 755 "$stage"
 tests/stage-for-gpu.sh "$stage" >/dev/null
 
 host="bench_init endurance::a_"
-# terminate_client may hang the driver, so it comes last. bench_long_queue runs only when named,
-# since the one trial of its control was followed by Xid 109.
-gpu="bench_cost soak::a_thousand bench_terminate"
+# Those that fault the GPU run only when named, and with MPS_SHIM_TEST_MAY_FAULT=1.
+gpu="bench_cost witness::a_stop bench_recovery soak::witnessed"
 if [ "${MPS_SHIM_TEST_GPU:-}" = real ]; then
     all="$host $gpu"
 else

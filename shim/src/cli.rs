@@ -41,8 +41,8 @@ pub enum Verb {
     Docker(docker::Args),
     /// Prove on this GPU and driver which ways of leaving hurt neighbours
     ///
-    /// It faults the GPU on purpose, which can leave it in need of a reset (Xid 109). Use one that
-    /// you can take out of service.
+    /// It needs an idle GPU, and harms nothing. Only `--method fault` faults the GPU, which can
+    /// leave it in need of a reset (Xid 109).
     Drill(drill::Args),
     /// Print the man page or shell completions
     Generate(generate::Args),

@@ -3,7 +3,7 @@
 use mps_shim_tests::{Gpu, Signal, setting};
 
 use crate::faults::fault;
-use crate::frameworks::{Workload, gpu_with_scripts};
+use crate::frameworks::{PYTHON_WORKLOADS, Workload, gpu_with_scripts};
 
 const RESETS: &str = "reset loop";
 const OPTIONS: &str = "--crash-hold 500ms";
@@ -11,26 +11,13 @@ const OPTIONS: &str = "--crash-hold 500ms";
 const CUES: &str = "say=warm\\ digest=none wait say=queued_ms=200";
 
 fn workloads() -> Vec<(&'static str, &'static str, String)> {
-    let python = |name, options, script: &str| (name, options, format!("exec python {script}"));
+    let python = |(name, options, script)| (name, options, format!("exec python {script}"));
     let tenant = |name, before: &str, after: &str| {
         (name, "", format!("exec tenant {before} {CUES} {after}"))
     };
     let stand = "thread:stand=40x5 say=queued_ms=200 idle";
-    let mut all = vec![
-        python("loader workers", "", "train.py workers"),
-        python("mid-capture", "", "graphs.py"),
-        python("torch.compile", "", "train.py compile"),
-        python(
-            "torchrun",
-            "",
-            "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 train.py",
-        ),
-        python("SIGINT", "--stop-signal INT", "train.py"),
-        python("profiler", "", "train.py profile"),
-        python("full queue", "", "full_queue.py"),
-        python("fork and exec", "", "train.py helper"),
-        python("JAX, crowded", "", "jax_steps.py"),
-        python("CuPy", "", "cupy_steps.py"),
+    let mut all = PYTHON_WORKLOADS.map(python).to_vec();
+    all.extend([
         tenant("non-primary", "create-context", stand),
         tenant(RESETS, "open", "thread:reset-loop say=queued_ms=20 idle"),
         tenant("exec, then fork", "open queue=40x5 exec tenant open fork", stand),
@@ -41,7 +28,7 @@ fn workloads() -> Vec<(&'static str, &'static str, String)> {
                 "exec 3<&0; tenant open {CUES} {stand} <&3 & trap 'kill $!; kill -9 $!; wait; exit 0' TERM; wait"
             ),
         ),
-    ];
+    ]);
     let only = setting("ONLY", String::new());
     all.retain(|(name, ..)| only.split(',').any(|word| name.contains(word.trim())));
     assert!(!all.is_empty(), "MPS_SHIM_TEST_ONLY names no workload: {only:?}");
@@ -95,7 +82,7 @@ fn real_workloads() {
     }
 
     for (index, name) in names.iter().enumerate() {
-        let is_crowded = name.contains("crowded") && crowd.go().is_some();
+        let is_crowded = *name == "JAX" && crowd.go().is_some();
         for (workload, signal) in
             [(&stopped[index], Signal::SIGTERM), (&killed[index], Signal::SIGKILL)]
         {

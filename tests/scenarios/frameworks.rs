@@ -9,13 +9,33 @@ use std::time::Instant;
 use mps_shim_tests::{Gpu, Process, Signal, Spawn};
 
 /// Embedded, so that the scenarios stay one file.
-const SCRIPTS: [(&str, &str); 6] = [
+const SCRIPTS: [(&str, &str); 8] = [
+    ("spin.ptx", include_str!("../../probe/src/spin.ptx")),
+    ("driver_calls.py", include_str!("../workloads/driver_calls.py")),
     ("rounds.py", include_str!("../workloads/rounds.py")),
     ("train.py", include_str!("../workloads/train.py")),
     ("full_queue.py", include_str!("../workloads/full_queue.py")),
     ("graphs.py", include_str!("../workloads/graphs.py")),
     ("jax_steps.py", include_str!("../workloads/jax_steps.py")),
     ("cupy_steps.py", include_str!("../workloads/cupy_steps.py")),
+];
+
+/// Each one's name, its options for the shim, and its arguments for Python.
+pub const PYTHON_WORKLOADS: [(&str, &str, &str); 10] = [
+    ("loader workers", "", "train.py workers"),
+    ("mid-capture", "", "graphs.py"),
+    ("torch.compile", "", "train.py compile"),
+    (
+        "torchrun",
+        "",
+        "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 train.py",
+    ),
+    ("SIGINT", "--stop-signal INT", "train.py"),
+    ("profiler", "", "train.py profile"),
+    ("full queue", "", "full_queue.py"),
+    ("fork and exec", "", "train.py helper"),
+    ("JAX", "", "jax_steps.py"),
+    ("CuPy", "", "cupy_steps.py"),
 ];
 
 pub fn gpu_with_scripts() -> Gpu {
@@ -116,15 +136,19 @@ impl Workload {
 
     /// The value of a field in the shim's first log line with `message`.
     pub fn logged(&self, message: &str, field: &str) -> String {
-        let log = self.process.stderr();
-        let value = log
+        self.all_logged(message, field).into_iter().next().unwrap_or_else(|| "-".into())
+    }
+
+    pub fn all_logged(&self, message: &str, field: &str) -> Vec<String> {
+        let value = |line: &str| {
+            let rest = line.split_once(&format!(" {field}="))?.1;
+            Some(rest.split_whitespace().next()?.trim_matches('"').into())
+        };
+        self.process
+            .stderr()
             .lines()
             .filter(|line| line.contains(message))
-            .find_map(|line| line.split_once(&format!(" {field}=")));
-        value
-            .and_then(|(_, rest)| rest.split_whitespace().next())
-            .unwrap_or("-")
-            .trim_matches('"')
-            .into()
+            .filter_map(value)
+            .collect()
     }
 }

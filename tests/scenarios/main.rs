@@ -1,15 +1,20 @@
 //! Black-box scenarios, a module for each topic. docs/testing.md says how to run them on a GPU.
 
+// Its `#[test]` takes the place of the usual one.
+#[macro_use]
+extern crate mps_shim_test_attribute;
+
 mod agent;
 mod attaching;
 mod bench_cost;
 mod bench_daemon;
 mod bench_faults;
 mod bench_gate;
+mod bench_held_workloads;
 mod bench_init;
 mod bench_long_queue;
 mod bench_pytorch;
-mod bench_terminate;
+mod bench_recovery;
 mod bench_workloads;
 mod compose;
 mod daemon;
@@ -34,3 +39,4 @@ mod soak;
 mod stopping;
 mod terminal;
 mod watch;
+mod witness;

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Process, Signal, Spawn, eventually, is_alive, kernel_log, stage};
+use crate::{Process, Signal, Spawn, eventually, is_alive, kernel_log, safety, stage, wrapped};
 
 const CONTROL: &str = "nvidia-cuda-mps-control";
 /// Whatever of these the test runner inherited must not steer a scenario.
@@ -55,7 +55,9 @@ impl Setup {
         self
     }
 
+    /// On a real GPU, this skips a scenario that has not called [`crate::harmless`].
     pub fn start(self) -> Gpu {
+        safety::skip_unless_allowed();
         kernel_log::check();
         // A socket's path has at most 107 bytes, which TMPDIR may not leave room for.
         let directory = tempfile::Builder::new().prefix("mps-").tempdir_in("/tmp").unwrap();
@@ -76,6 +78,7 @@ impl Setup {
         }
         programs.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
         variables.push(("PATH".into(), env::join_paths(programs).unwrap()));
+        variables.extend(safety::is_harmless().then(|| (safety::MARK.into(), path.into())));
         variables.extend(self.variables);
         let mut gpu = Gpu { daemon: None, variables, directory };
         gpu.start_daemon(self.daemon);
@@ -155,11 +158,21 @@ impl Gpu {
             Daemon::SingleUser => &["-f"],
             Daemon::NotStarted => return,
         };
-        self.daemon = Some(self.command(CONTROL).args(options).start());
+        let mut daemon = self.command(CONTROL);
+        daemon.args(options);
+        if self.is_harmless() {
+            // If the harness is killed, the daemon's next line of log must not end it under its clients.
+            daemon = wrapped(&["sh", "-c", r#"trap '' PIPE; exec "$@""#, "sh"], &daemon);
+        }
+        self.daemon = Some(daemon.start());
         eventually("the control daemon answers", || {
             assert!(self.daemon().is_running(), "the control daemon has ended");
             self.try_control("get_server_list").is_some()
         });
+    }
+
+    pub(crate) fn is_harmless(&self) -> bool {
+        self.variables.iter().any(|(name, _)| name == safety::MARK)
     }
 
     /// For its log, or to stop it with a signal.

@@ -6,26 +6,31 @@ mod kernel_log;
 mod neighbours;
 mod outage;
 mod process;
+mod safety;
 mod stage;
 mod statistics;
 mod tree;
 mod trial;
+mod witness;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 pub use footprint::Footprint;
 pub use gpu::{Daemon, Gpu, Setup, is_real_gpu};
+pub use kernel_log::check as check_kernel_log;
 pub use neighbours::{Neighbours, PLACES, fill};
 pub use nix::sys::signal::Signal;
 pub use outage::Outage;
 pub use process::{Finished, Process, Spawn};
+pub use safety::{harmless, name, unless_skipped, uses_gpu};
 pub use stage::{Stage, stage};
 pub use statistics::{Ratio, Spread};
 pub use tree::{
     children, descendants, in_pid_namespace, is_alive, is_root, is_stopped, signal, wrapped,
 };
 pub use trial::{Targets, attempt, publish, setting};
+pub use witness::{Departure, Queue, Victim, Way, Witness, departures};
 
 /// How long any one wait may last. Only a failing scenario waits so long.
 pub fn deadline() -> Duration {

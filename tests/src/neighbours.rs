@@ -25,8 +25,11 @@ impl Gpu {
     /// Returns once each of them is computing, on every GPU.
     #[track_caller]
     pub fn neighbours(&self, count: usize) -> Neighbours {
-        let started: Vec<_> =
-            (0..count).map(|_| self.tenant("open=all neighbour").start()).collect();
+        let start = |_| match self.is_harmless() {
+            true => self.tenant("open=all neighbour=until-eof").start().leaving_at_end_of_input(),
+            false => self.tenant("open=all neighbour").start(),
+        };
+        let started: Vec<_> = (0..count).map(start).collect();
         for neighbour in &started {
             neighbour.expect("progress");
         }

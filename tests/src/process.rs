@@ -1,5 +1,6 @@
 //! A child process, watched under deadlines and killed with its descendants when dropped.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -11,7 +12,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
-use crate::{deadline, eventually, tree};
+use crate::{deadline, eventually, safety, tree};
 
 /// How long to wait for the rest of a dead process's output, which an orphan may hold open.
 const LAST_OUTPUT: Duration = Duration::from_secs(2);
@@ -85,7 +86,8 @@ impl Spawn for Command {
         collect(child.stdout.take().unwrap(), Stream::Out, Arc::clone(&watch));
         collect(child.stderr.take().unwrap(), Stream::Err, Arc::clone(&watch));
         await_status(Pid::from_raw(child.id() as i32), Arc::clone(&watch));
-        Process { name, child, watch }
+        let mark = self.get_envs().find_map(|(name, value)| value.filter(|_| name == safety::MARK));
+        Process { name, child, watch, mark: mark.map(Into::into), leaves_by_itself: false }
     }
 }
 
@@ -116,9 +118,18 @@ pub struct Process {
     name: String,
     child: Child,
     watch: Arc<Watch>,
+    /// Given in a harmless scenario.
+    mark: Option<OsString>,
+    leaves_by_itself: bool,
 }
 
 impl Process {
+    /// For a process that waits for its work and leaves when its input ends. A drop lets it.
+    pub fn leaving_at_end_of_input(mut self) -> Self {
+        self.leaves_by_itself = true;
+        self
+    }
+
     pub fn pid(&self) -> i32 {
         self.child.id() as i32
     }
@@ -266,12 +277,23 @@ impl Drop for Process {
                 eprintln!("{:?}| {}", line.stream, line.text);
             }
         }
-        let below = if self.is_running() { tree::descendants(self.pid()) } else { Vec::new() };
-        let _ = killpg(Pid::from_raw(self.pid()), Signal::SIGKILL);
-        for pid in below.into_iter().chain([self.pid()]) {
+        if self.leaves_by_itself {
+            self.close_input();
+            self.wait_at_most(deadline());
+        }
+        let mut doomed = if self.is_running() { tree::descendants(self.pid()) } else { Vec::new() };
+        doomed.push(self.pid());
+        if let Some(mark) = &self.mark {
+            doomed.extend(tree::group(self.pid()));
+            doomed = safety::make_safe_to_kill(self.pid(), doomed, mark);
+        } else {
+            let _ = killpg(Pid::from_raw(self.pid()), Signal::SIGKILL);
+        }
+        for &pid in &doomed {
             let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
         }
-        if self.wait_at_most(deadline()).is_some() {
+        let patience = if doomed.contains(&self.pid()) { deadline() } else { Duration::ZERO };
+        if self.wait_at_most(patience).is_some() {
             let _ = self.child.wait();
         }
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, geteuid};
+use nix::unistd::{Pid, geteuid, getpgid};
 
 pub fn is_root() -> bool {
     geteuid().is_root()
@@ -39,11 +39,18 @@ pub fn descendants(ancestor: i32) -> Vec<i32> {
     found.split_off(1)
 }
 
+pub(crate) fn all() -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir("/proc").expect("/proc is mounted").flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub(crate) fn group(leader: i32) -> impl Iterator<Item = i32> {
+    all().filter(move |&pid| getpgid(Some(Pid::from_raw(pid))) == Ok(Pid::from_raw(leader)))
+}
+
 /// Each process's parent, and itself.
 fn family() -> Vec<(i32, i32)> {
-    let entries = fs::read_dir("/proc").expect("/proc is mounted").flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter_map(|pid| Some((state_and_parent(pid)?.1, pid))).collect()
+    all().filter_map(|pid| Some((state_and_parent(pid)?.1, pid))).collect()
 }
 
 fn state_and_parent(pid: i32) -> Option<(char, i32)> {

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::{env, io};
 
 use crate::is_real_gpu;
+use crate::safety::is_skip;
 
 /// Prints past the test runner's capture, and says where the figure is from.
 pub fn publish(figure: impl Display) {
@@ -15,7 +16,10 @@ pub fn publish(figure: impl Display) {
 
 /// Gives nothing if the harness fails in it. The failure is printed as usual.
 pub fn attempt<T>(part: impl FnOnce() -> T) -> Option<T> {
-    panic::catch_unwind(AssertUnwindSafe(part)).ok()
+    match panic::catch_unwind(AssertUnwindSafe(part)) {
+        Err(skip) if is_skip(&*skip) => panic::resume_unwind(skip),
+        outcome => outcome.ok(),
+    }
 }
 
 /// The number in `MPS_SHIM_TEST_<name>`.

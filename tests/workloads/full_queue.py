@@ -19,6 +19,7 @@ def finish():
     return bytes(product[0].cpu().numpy())
 
 
+rounds.hold()
 enqueue()
 rounds.announce_warm(finish())
 if rounds.await_go():
@@ -28,4 +29,6 @@ if rounds.await_go():
     queued_ms = round(1000 * (time.monotonic() - began))
     while rounds.may_go():
         enqueue()
-        print(f"queued_ms={queued_ms}", flush=True)
+        if not rounds.announce_queued(queued_ms):
+            break
+    finish()

@@ -82,7 +82,7 @@ impl Tenant {
             "stand" => loops::stand(&self.works()?, parse(value)?, false)?,
             "stand-with-callbacks" => loops::stand(&self.works()?, parse(value)?, true)?,
             "launch-loop" => loops::launch(self.works()?[0])?,
-            "neighbour" => loops::neighbour(&self.works()?)?,
+            "neighbour" => loops::neighbour(&self.works()?, value == "until-eof")?,
             "swallow" => loops::swallow(self.works()?[0]),
             "capture-loop" => loops::capture(self.works()?[0], rounds()?)?,
             "reset-loop" => self.works[0] = loops::reset(self.works()?[0], rounds()?)?,

@@ -1,8 +1,8 @@
 //! Workloads that keep going.
 
 use std::collections::VecDeque;
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use crate::cuda::Work;
 use crate::gpu_steps::Batch;
@@ -43,8 +43,9 @@ pub fn launch(work: Work) -> Outcome {
     }
 }
 
-pub fn neighbour(works: &[Work]) -> Outcome {
-    for round in 1_u64.. {
+pub fn neighbour(works: &[Work], until_eof: bool) -> Outcome {
+    let input = until_eof.then(|| thread::spawn(|| io::copy(&mut io::stdin(), &mut io::sink())));
+    for round in (1_u64..).take_while(|_| input.as_ref().is_none_or(|input| !input.is_finished())) {
         works.iter().try_for_each(|&work| run_one(work))?;
         say!("progress {round}");
         thread::sleep(PAUSE);

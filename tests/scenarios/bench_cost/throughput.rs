@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use mps_shim_tests::{Gpu, Process, Ratio, Spawn, Targets, attempt, publish, setting};
+use mps_shim_tests::{Gpu, Process, Ratio, Spawn, Targets, attempt, harmless, publish, setting};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
@@ -70,6 +70,7 @@ fn any_one_cpu() -> CpuSet {
 }
 
 fn compare(name: &str, pair: Pair, default_seconds: u64) {
+    harmless();
     let (gpu, mut targets) = (Gpu::start(), Targets::default());
     // The first client starts the server.
     gpu.await_recovery();

@@ -1,7 +1,9 @@
 //! Tenants ended in random ways at random moments and replaced, beside neighbours with no shim.
+//! This soak faults its GPU, and `witnessed` does not.
 
 mod plan;
 mod tally;
+mod witnessed;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
