@@ -36,6 +36,7 @@ mod nomad;
 mod notebooks;
 mod settings;
 mod soak;
+mod stale_handles;
 mod stopping;
 mod terminal;
 mod watch;

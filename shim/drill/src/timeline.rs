@@ -123,7 +123,7 @@ fn side(tally: &Tally, span: f64, painter: Painter) -> String {
 
 /// However close the two moments are, the picture keeps their order.
 fn marks(timeline: Timeline, span: f64) -> Vec<Mark> {
-    let cell = |time: f64| ((time / span * CELLS as f64).ceil() as usize).clamp(1, CELLS);
+    let cell = |time: f64| ((time / span * CELLS as f64) as usize + 1).min(CELLS);
     let (mut work_end, mut release) = (cell(timeline.work_ended), cell(timeline.released));
     if timeline.is_exposed() {
         release = release.min(CELLS - 1);
@@ -142,9 +142,8 @@ fn marks(timeline: Timeline, span: f64) -> Vec<Mark> {
 
 /// To a length whose half is a round number too.
 fn round_up(seconds: f64) -> f64 {
-    let seconds = seconds.max(0.02);
-    let step = 10_f64.powf(seconds.log10().floor());
-    (seconds / step).ceil() * step
+    let milliseconds = ((seconds * 1e3) as u64 + 1).max(20);
+    milliseconds.next_multiple_of(10_u64.pow(milliseconds.ilog10())) as f64 / 1e3
 }
 
 fn milliseconds(seconds: f64) -> String {

@@ -89,6 +89,7 @@ impl Tenant {
             "backlog" => measures::backlog(self.works()?[0], parse(value)?)?,
             "time-launches" => measures::time_launches(self.works()?[0], window()?)?,
             "time-compute" => measures::time_compute(self.works()?[0], window()?)?,
+            "stale-handles" => crate::stale_handles::run(self.devices()?[0], self.works()?[0])?,
             "poll" => measures::poll(self.devices()?[0])?,
             _ => return Err("no such step; see docs/testing.md".into()),
         }

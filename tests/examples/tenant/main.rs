@@ -7,6 +7,7 @@ mod gpu_steps;
 mod loops;
 mod measures;
 mod process_steps;
+mod stale_handles;
 
 use std::cell::Cell;
 use std::error::Error;
