@@ -12,19 +12,34 @@ const POLL: Duration = Duration::from_micros(500);
 /// No driver has a result code this high.
 const MISSING_SYMBOL: u32 = u32::MAX;
 
-/// Odd while a barrier is wanted. A new value withdraws the request before it.
-static TICKET: AtomicU32 = AtomicU32::new(0);
-/// With fewer contexts than this in reach, the asker would rather know at once than wait.
-static EXPECTED: AtomicU32 = AtomicU32::new(0);
-static SERVED: AtomicU32 = AtomicU32::new(0);
-/// The last barrier's error code, and how many contexts it covered.
-static FAILURE: AtomicU32 = AtomicU32::new(0);
-static COVERED: AtomicU32 = AtomicU32::new(0);
-static CALLS: AtomicU64 = AtomicU64::new(0);
-static IS_IDLE: AtomicBool = AtomicBool::new(false);
-/// The ticket for which the watch thread has got past the driver's locks, by either way of waiting.
-static POLLING_FOR: AtomicU32 = AtomicU32::new(0);
-static BLOCKING_FOR: AtomicU32 = AtomicU32::new(0);
+static BARRIER: Barrier = Barrier {
+    ticket: AtomicU32::new(0),
+    expected: AtomicU32::new(0),
+    served: AtomicU32::new(0),
+    failure: AtomicU32::new(0),
+    covered: AtomicU32::new(0),
+    calls: AtomicU64::new(0),
+    is_idle: AtomicBool::new(false),
+    polling_for: AtomicU32::new(0),
+    blocking_for: AtomicU32::new(0),
+};
+
+/// The asker writes the first two fields, and the watch thread the rest.
+struct Barrier {
+    /// Odd while a barrier is wanted. A new value withdraws the request before it.
+    ticket: AtomicU32,
+    /// With fewer contexts than this in reach, the asker would rather know at once than wait.
+    expected: AtomicU32,
+    served: AtomicU32,
+    /// The last barrier's error code, and how many contexts it covered.
+    failure: AtomicU32,
+    covered: AtomicU32,
+    calls: AtomicU64,
+    is_idle: AtomicBool,
+    /// The ticket for which the watch thread has got past the driver's locks, by either way of waiting.
+    polling_for: AtomicU32,
+    blocking_for: AtomicU32,
+}
 
 #[derive(Clone, Copy)]
 pub struct Ticket(u32);
@@ -40,42 +55,41 @@ pub enum Progress {
 }
 
 pub fn request(expected_contexts: usize) -> Ticket {
-    EXPECTED.store(expected_contexts as u32, SeqCst);
+    BARRIER.expected.store(expected_contexts as u32, SeqCst);
     let next = |ticket: u32| (ticket + 1) | 1;
-    let previous =
-        TICKET.fetch_update(SeqCst, SeqCst, |ticket| Some(next(ticket))).unwrap_or_default();
-    futex::wake_all(&TICKET);
-    Ticket(next(previous))
+    let previous = BARRIER.ticket.fetch_update(SeqCst, SeqCst, |ticket| Some(next(ticket)));
+    futex::wake_all(&BARRIER.ticket);
+    Ticket(next(previous.unwrap_or_default()))
 }
 
 pub fn withdraw() {
-    let _ = TICKET.fetch_update(SeqCst, SeqCst, |ticket| Some(ticket.next_multiple_of(2)));
+    let _ = BARRIER.ticket.fetch_update(SeqCst, SeqCst, |ticket| Some(ticket.next_multiple_of(2)));
 }
 
 /// Grows with each driver call that the watch thread gets through.
 pub fn calls() -> u64 {
-    CALLS.load(SeqCst)
+    BARRIER.calls.load(SeqCst)
 }
 
 pub fn count_call() {
-    CALLS.fetch_add(1, SeqCst);
+    BARRIER.calls.fetch_add(1, SeqCst);
 }
 
 /// Whether the watch thread is outside the driver.
 pub fn is_idle() -> bool {
-    IS_IDLE.load(SeqCst)
+    BARRIER.is_idle.load(SeqCst)
 }
 
 /// The watch thread's sleep, cut short by a request.
 pub fn await_request(timeout: Duration) -> Option<Ticket> {
-    let pending =
-        |ticket: u32| (ticket % 2 == 1 && ticket != SERVED.load(SeqCst)).then_some(Ticket(ticket));
-    let seen = TICKET.load(SeqCst);
+    let served = BARRIER.served.load(SeqCst);
+    let pending = |ticket: u32| (ticket % 2 == 1 && ticket != served).then_some(Ticket(ticket));
+    let seen = BARRIER.ticket.load(SeqCst);
     pending(seen).or_else(|| {
-        IS_IDLE.store(true, SeqCst);
-        futex::wait(&TICKET, seen, Some(timeout));
-        IS_IDLE.store(false, SeqCst);
-        pending(TICKET.load(SeqCst))
+        BARRIER.is_idle.store(true, SeqCst);
+        futex::wait(&BARRIER.ticket, seen, Some(timeout));
+        BARRIER.is_idle.store(false, SeqCst);
+        pending(BARRIER.ticket.load(SeqCst))
     })
 }
 
@@ -84,27 +98,27 @@ impl Ticket {
     pub fn wait<T>(self, mut give_up: impl FnMut(Progress, Duration) -> Option<T>) -> T {
         let (mut seen, mut since) = (calls(), Instant::now());
         loop {
-            let served = SERVED.load(SeqCst);
+            let served = BARRIER.served.load(SeqCst);
             if calls() != seen {
                 (seen, since) = (calls(), Instant::now());
             }
             if let Some(outcome) = give_up(self.progress(served), since.elapsed()) {
                 return outcome;
             }
-            futex::wait(&SERVED, served, Some(POLL));
+            futex::wait(&BARRIER.served, served, Some(POLL));
         }
     }
 
     fn progress(self, served: u32) -> Progress {
         if served >= self.0 {
-            Progress::Done(match FAILURE.load(SeqCst) {
-                0 => Ok(COVERED.load(SeqCst) as usize),
+            Progress::Done(match BARRIER.failure.load(SeqCst) {
+                0 => Ok(BARRIER.covered.load(SeqCst) as usize),
                 MISSING_SYMBOL => Err(Obstacle::MissingSymbol),
                 code => Err(Obstacle::Driver(Code(code))),
             })
-        } else if BLOCKING_FOR.load(SeqCst) == self.0 {
+        } else if BARRIER.blocking_for.load(SeqCst) == self.0 {
             Progress::Blocking
-        } else if POLLING_FOR.load(SeqCst) == self.0 {
+        } else if BARRIER.polling_for.load(SeqCst) == self.0 {
             Progress::Polling
         } else {
             Progress::Starting
@@ -112,11 +126,11 @@ impl Ticket {
     }
 
     pub fn expected_contexts(self) -> usize {
-        EXPECTED.load(SeqCst) as usize
+        BARRIER.expected.load(SeqCst) as usize
     }
 
     fn is_wanted(self) -> bool {
-        TICKET.load(SeqCst) == self.0
+        BARRIER.ticket.load(SeqCst) == self.0
     }
 
     /// Publishes the watch thread's answer, unless the request has been withdrawn.
@@ -126,10 +140,10 @@ impl Ticket {
                 .as_ref()
                 .err()
                 .map(|error| error.code().map_or(MISSING_SYMBOL, |code| code.0));
-            FAILURE.store(failure.unwrap_or(0), SeqCst);
-            COVERED.store(covered.unwrap_or(0) as u32, SeqCst);
-            SERVED.store(self.0, SeqCst);
-            futex::wake_all(&SERVED);
+            BARRIER.failure.store(failure.unwrap_or(0), SeqCst);
+            BARRIER.covered.store(covered.unwrap_or(0) as u32, SeqCst);
+            BARRIER.served.store(self.0, SeqCst);
+            futex::wake_all(&BARRIER.served);
         }
     }
 
@@ -146,10 +160,10 @@ impl Ticket {
         let event = match context.mark_all() {
             Err(error) if error.code().is_none_or(|code| code == Code::CAPTURE_IN_PROGRESS) => {
                 // A capture, or a driver without `cuCtxRecordEvent`.
-                BLOCKING_FOR.store(self.0, SeqCst);
+                BARRIER.blocking_for.store(self.0, SeqCst);
                 let waited = context.synchronize_beside_capture();
                 count_call();
-                BLOCKING_FOR.store(0, SeqCst);
+                BARRIER.blocking_for.store(0, SeqCst);
                 return waited;
             }
             recorded => recorded?,
@@ -157,8 +171,8 @@ impl Ticket {
         count_call();
         while self.is_wanted() && !event.is_complete()? {
             count_call();
-            POLLING_FOR.store(self.0, SeqCst);
-            futex::wait(&TICKET, self.0, Some(POLL));
+            BARRIER.polling_for.store(self.0, SeqCst);
+            futex::wait(&BARRIER.ticket, self.0, Some(POLL));
         }
         Ok(())
     }

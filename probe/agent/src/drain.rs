@@ -1,6 +1,7 @@
 //! Brings the process to rest for good: no thread running, and no work on the GPU.
 
 use std::hint::spin_loop;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -9,8 +10,9 @@ use nix::sys::prctl;
 
 use crate::barrier::{self, Progress};
 use crate::handshake::{self, Handshake};
+use crate::link;
 use crate::park::{Census, Parking};
-use crate::{link, watch};
+use crate::state::AGENT;
 
 /// How often a thread that cannot be parked may spoil a finished wait.
 const RESTLESS_TRIES: u32 = 8;
@@ -41,7 +43,7 @@ fn come_to_rest(parking: &mut Parking, deadline: Instant) -> Result<u32, Obstacl
     let (mut attempt, mut spoiled) = (Attempt(0), 0);
     loop {
         let before = parking.settle()?;
-        if before.contexts == 0 && !watch::driver_is_up() {
+        if before.contexts == 0 && !AGENT.driver_is_up.load(SeqCst) {
             return Ok(attempt.0 + 1);
         }
         let covered = await_gpu(attempt, &before, deadline).transpose()?;

@@ -10,10 +10,8 @@ use mps_shim_protocol::{DeviceNode, Escrow};
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 
-use crate::sys::descriptor::{self, GuardedSocket};
-use crate::sys::directory;
-
-pub static SOCKET: GuardedSocket = GuardedSocket::empty();
+use crate::state::AGENT;
+use crate::sys::{descriptor, directory};
 
 pub fn take() -> Escrow {
     let uvm = uvm_descriptors();
@@ -23,7 +21,7 @@ pub fn take() -> Escrow {
     // Two layers, because the supervisor holds UVM references too. With one, ours would be dropped
     // before the wait for queued work, and the supervisor's death in that wait would drop the last.
     let outer = put_in_flight(&uvm).and_then(|inner| put_in_flight(&[inner.as_raw_fd()]));
-    match outer.and_then(|outer| SOCKET.keep(outer)) {
+    match outer.and_then(|outer| AGENT.escrow.keep(outer)) {
         Ok(()) => Escrow::Held,
         Err(error @ (Errno::ETOOMANYREFS | Errno::EMFILE)) => {
             Escrow::Failed(format!("{error}; raise its limit on open files (ulimit -n)"))

@@ -1,26 +1,20 @@
 //! The drain on an ordinary `exit`. It parks nobody, since later exit handlers may join threads.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use mps_shim_protocol::Report;
 
 use crate::barrier::{self, Progress};
 use crate::handshake::{self, Handshake};
-use crate::sys::{hooks, sighting};
-use crate::{fork, link, park, threads, watch};
+use crate::state::AGENT;
+use crate::sys::{current_contexts, hooks};
+use crate::{fork, link, park, threads};
 
 /// With no context there is nothing to drain, and the watch thread may be hanging in `cuInit`.
 const IDLE_PATIENCE: Duration = Duration::from_millis(200);
 /// More than a barrier takes on idle contexts. A count, since time would depend on the CPU's load.
 const CALLS_WHEN_IDLE: u64 = 40;
-
-static EXITING: AtomicBool = AtomicBool::new(false);
-
-/// From here on the driver may be torn down under the watch thread, which must stay out of it.
-pub fn has_begun() -> bool {
-    EXITING.load(SeqCst)
-}
 
 /// Exit handlers run newest first, so calling this again moves ours ahead of the CUDA runtime's.
 pub fn register() {
@@ -28,7 +22,7 @@ pub fn register() {
 }
 
 extern "C" fn drain_before_exit() {
-    if fork::is_child() || EXITING.swap(true, SeqCst) {
+    if fork::is_child() || AGENT.is_exiting.swap(true, SeqCst) {
         return;
     }
     // A thread released in mid-drain has reached `exit`. The drain decides how the process ends.
@@ -49,11 +43,11 @@ extern "C" fn drain_before_exit() {
 fn await_gpu() -> bool {
     let (began, timing) = (Instant::now(), link::timing());
     let contexts = threads::count_contexts().unwrap_or(0);
-    let has_nothing = contexts == 0 && !watch::driver_is_up();
+    let has_nothing = contexts == 0 && !AGENT.driver_is_up.load(SeqCst);
     // `exit` from a signal handler may hold a driver lock itself, and then nothing ever moves.
     let patience = if has_nothing { IDLE_PATIENCE } else { timing.drain };
 
-    sighting::note_current_context();
+    current_contexts::note();
     let outlast = |most_calls: u64| {
         let calls = barrier::calls();
         barrier::request(0).wait(|progress, stuck_for| match progress {
@@ -67,7 +61,7 @@ fn await_gpu() -> bool {
     let drained = outlast(u64::MAX) && (has_nothing || outlast(CALLS_WHEN_IDLE));
     if !park::has_begun() {
         barrier::withdraw();
-        sighting::forget_all();
+        current_contexts::forget_all();
     }
     drained
 }

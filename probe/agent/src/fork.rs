@@ -7,8 +7,9 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 
+use crate::state::AGENT;
 use crate::sys::descriptor::replace;
-use crate::{escrow, link, orders};
+use crate::{escrow, orders};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
@@ -26,7 +27,7 @@ pub extern "C" fn let_go() {
     // Replaced rather than closed, so that the driver never touches a number that has been reused.
     if let Ok(null) = open(c"/dev/null", OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty()) {
         escrow::for_each_device(|number, _| replace(number, &null));
-        for socket in [escrow::SOCKET.get(), link::SOCKET.get()].into_iter().flatten() {
+        for socket in [AGENT.escrow.get(), AGENT.link.get()].into_iter().flatten() {
             replace(socket.as_raw_fd(), &null);
         }
     }

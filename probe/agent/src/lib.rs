@@ -14,11 +14,11 @@ mod heartbeat;
 mod link;
 mod orders;
 mod park;
+mod state;
 mod sys;
 mod threads;
 mod watch;
 
-use std::sync::OnceLock;
 use std::{env, panic, thread};
 
 use mps_shim_probe::Driver;
@@ -28,15 +28,13 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 /// The driver compiles the heartbeat's PTX on the calling thread's stack.
 const STACK_BYTES: usize = 8 << 20;
 
-static DRIVER: OnceLock<Driver> = OnceLock::new();
-
 /// Runs once, on the workload's thread, in the middle of its `cuInit`.
 fn start() {
     // This library has its own copy of std, so the hook silences nobody else's panics.
     panic::set_hook(Box::new(|_| {}));
 
     if let Ok(driver) = Driver::load() {
-        DRIVER.get_or_init(|| driver);
+        sys::current_contexts::remember_driver(driver);
         sys::origin::remember_driver(driver);
         sys::hooks::in_forked_child(fork::let_go);
         exit::register();

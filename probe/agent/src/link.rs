@@ -1,8 +1,7 @@
 //! The connection to the supervisor, which may be missing.
 
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use mps_shim_protocol::{MAX_FRAME, Order, Report, Timing, decode, encode};
@@ -14,7 +13,8 @@ use nix::sys::socket::{
 };
 use nix::sys::time::TimeVal;
 
-use crate::sys::descriptor::{self, GuardedSocket};
+use crate::state::AGENT;
+use crate::sys::descriptor;
 
 /// A dying process's descriptors are released from the highest down. Above the driver's, the link
 /// closes when the death begins, and the supervisor can tell how long the exit waited for the GPU.
@@ -22,18 +22,13 @@ const LOWEST_NUMBER: RawFd = 500;
 const WITHOUT_SUPERVISOR: Timing =
     Timing { heartbeat: None, drain: Duration::from_secs(3), stop: Duration::from_secs(9) };
 
-pub static SOCKET: GuardedSocket = GuardedSocket::empty();
-static TIMING: OnceLock<Timing> = OnceLock::new();
-/// Counts connections, and is odd while the peer has proven to be our supervisor.
-static SESSION: AtomicU32 = AtomicU32::new(0);
-
 pub fn timing() -> Timing {
-    TIMING.get().copied().unwrap_or(WITHOUT_SUPERVISOR)
+    AGENT.timing.get().copied().unwrap_or(WITHOUT_SUPERVISOR)
 }
 
 /// Changes whenever a new connection needs to be told everything again.
 pub fn session() -> Option<u32> {
-    Some(SESSION.load(SeqCst)).filter(|session| session % 2 == 1)
+    Some(AGENT.session.load(SeqCst)).filter(|session| session % 2 == 1)
 }
 
 /// Never blocks or allocates. False if the report did not go.
@@ -43,7 +38,7 @@ pub fn send(report: &Report) -> bool {
 
 pub fn send_with(report: &Report, descriptors: &[RawFd]) -> bool {
     let mut buffer = [0; MAX_FRAME];
-    match (session().and_then(|_| SOCKET.get()), encode(report, &mut buffer)) {
+    match (session().and_then(|_| AGENT.link.get()), encode(report, &mut buffer)) {
         (Some(socket), Ok(packet)) => descriptor::send(socket, packet, descriptors).is_ok(),
         _ => false,
     }
@@ -66,12 +61,12 @@ impl Link {
 
     /// Waits for an order, connecting anew if the workload has closed our socket.
     pub fn receive(&self, patience: Duration) -> Result<Option<Order>, Lost> {
-        let Some(socket) = SOCKET.get() else {
+        let Some(socket) = AGENT.link.get() else {
             return self.connect().map(|()| None).map_err(|_| Lost);
         };
         let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
         let _ = poll(&mut [PollFd::new(socket, PollFlags::POLLIN)], timeout);
-        let Some(socket) = SOCKET.get() else { return Ok(None) };
+        let Some(socket) = AGENT.link.get() else { return Ok(None) };
 
         let mut buffer = [0; MAX_FRAME + 1];
         let order = match recv(socket.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT) {
@@ -82,8 +77,8 @@ impl Link {
         match order {
             order if session().is_some() => Ok(order),
             Some(Order::Welcome { key, timing }) if key == self.key => {
-                TIMING.get_or_init(|| timing);
-                SESSION.fetch_add(1, SeqCst);
+                AGENT.timing.get_or_init(|| timing);
+                AGENT.session.fetch_add(1, SeqCst);
                 Ok(None)
             }
             _ => Err(Lost),
@@ -91,11 +86,11 @@ impl Link {
     }
 
     fn connect(&self) -> nix::Result<()> {
-        SESSION.store(SESSION.load(SeqCst).next_multiple_of(2), SeqCst);
+        AGENT.session.store(AGENT.session.load(SeqCst).next_multiple_of(2), SeqCst);
         let socket =
             socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
         setsockopt(&socket, SendTimeout, &TimeVal::new(5, 0))?;
         connect(socket.as_raw_fd(), &self.address)?;
-        SOCKET.keep(descriptor::renumber(socket, LOWEST_NUMBER))
+        AGENT.link.keep(descriptor::renumber(socket, LOWEST_NUMBER))
     }
 }

@@ -1,13 +1,14 @@
 //! The link thread: carries out the supervisor's orders.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use mps_shim_protocol::{Order, Report};
 
 use crate::link::{self, Link};
+use crate::state::AGENT;
 use crate::sys::signal;
 use crate::{drain, park};
 
@@ -19,7 +20,6 @@ const ARMED_POLL: Duration = Duration::from_millis(1);
 const ABANDONED_AFTER: Duration = Duration::from_secs(5);
 const WELCOME_PATIENCE: Duration = Duration::from_millis(500);
 
-static IS_ANSWERED: AtomicBool = AtomicBool::new(false);
 static ARMED: AtomicI32 = AtomicI32::new(0);
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
 
@@ -27,7 +27,7 @@ static CAUGHT: AtomicI32 = AtomicI32::new(0);
 /// the handshake that `cuInit` is about to begin.
 pub fn await_welcome() {
     let began = Instant::now();
-    while !IS_ANSWERED.load(SeqCst) && began.elapsed() < WELCOME_PATIENCE {
+    while !AGENT.is_answered.load(SeqCst) && began.elapsed() < WELCOME_PATIENCE {
         sleep(Duration::from_micros(100));
     }
 }
@@ -44,7 +44,7 @@ pub fn serve(link: Link) {
             None if armed => sleep(ARMED_POLL),
             None => return,
         }
-        IS_ANSWERED.fetch_or(!linked || link::session().is_some(), SeqCst);
+        AGENT.is_answered.fetch_or(!linked || link::session().is_some(), SeqCst);
     }
     drain_and_die(CAUGHT.load(SeqCst))
 }
@@ -71,9 +71,9 @@ pub fn disarm() {
 /// Parks at once: a thread that returned would see its `sleep` cut short, and might act on that.
 extern "C" fn on_stop_signal(signal: c_int) {
     if CAUGHT.swap(signal, SeqCst) == 0 {
-        park::close_gate();
+        park::start_round();
     }
-    park::wait_at_gate(signal);
+    park::wait_until_released(signal);
 }
 
 fn drain_and_die(signal: c_int) -> ! {

@@ -9,7 +9,7 @@ use mps_shim_protocol::Obstacle;
 use nix::errno::Errno;
 use nix::unistd::gettid;
 
-use crate::sys::{futex, origin, sighting, signal};
+use crate::sys::{current_contexts, futex, origin, signal};
 use crate::threads;
 
 const MAX_THREADS: usize = 8192;
@@ -19,10 +19,10 @@ const SLEEPER_PATIENCE: Duration = Duration::from_millis(2);
 const RUNNER_PATIENCE: Duration = Duration::from_millis(100);
 const DEPARTURE_PATIENCE: Duration = Duration::from_millis(5);
 
-/// Counts openings and closings, and is odd while closed.
-static GATE: AtomicU32 = AtomicU32::new(0);
+/// Counts parkings and releases, and is odd during a parking.
+static ROUND: AtomicU32 = AtomicU32::new(0);
 static WAITING: AtomicUsize = AtomicUsize::new(0);
-/// Each is a gate value and the id of a thread that arrived at it.
+/// Each is a round and the id of a thread that arrived in it.
 static ARRIVALS: [AtomicU64; MAX_THREADS] = [const { AtomicU64::new(0) }; MAX_THREADS];
 static ARRIVAL_COUNT: AtomicUsize = AtomicUsize::new(0);
 static NOTE_CONTEXTS: AtomicBool = AtomicBool::new(false);
@@ -31,36 +31,36 @@ fn park_signal() -> c_int {
     libc::SIGRTMAX() - 1
 }
 
-fn arrival(gate: u32, thread: i32) -> u64 {
-    u64::from(gate) << 32 | u64::from(thread.cast_unsigned())
+fn arrival(round: u32, thread: i32) -> u64 {
+    u64::from(round) << 32 | u64::from(thread.cast_unsigned())
 }
 
 /// Whether the process has begun the drain from which it never returns.
 pub fn has_begun() -> bool {
-    GATE.load(SeqCst) != 0
+    ROUND.load(SeqCst) != 0
 }
 
-pub fn close_gate() {
-    GATE.fetch_or(1, SeqCst);
+pub fn start_round() {
+    ROUND.fetch_or(1, SeqCst);
 }
 
 /// The signal handler. The driver's own threads answer it and run on.
-pub extern "C" fn wait_at_gate(_: c_int) {
-    let gate = GATE.load(SeqCst);
-    if gate.is_multiple_of(2) {
+pub extern "C" fn wait_until_released(_: c_int) {
+    let round = ROUND.load(SeqCst);
+    if round.is_multiple_of(2) {
         return;
     }
     let errno = Errno::last_raw();
     let parks = !origin::driver_started_this_thread();
     if parks && NOTE_CONTEXTS.load(SeqCst) {
-        sighting::note_current_context();
+        current_contexts::note();
     }
     WAITING.fetch_add(1, SeqCst);
     if let Some(slot) = ARRIVALS.get(ARRIVAL_COUNT.fetch_add(1, SeqCst)) {
-        slot.store(arrival(gate, gettid().as_raw()), SeqCst);
+        slot.store(arrival(round, gettid().as_raw()), SeqCst);
     }
-    while parks && GATE.load(SeqCst) == gate {
-        futex::wait(&GATE, gate, None);
+    while parks && ROUND.load(SeqCst) == round {
+        futex::wait(&ROUND, round, None);
     }
     WAITING.fetch_sub(1, SeqCst);
     Errno::set_raw(errno);
@@ -88,8 +88,8 @@ pub struct Parking {
 
 impl Parking {
     pub fn begin() -> Self {
-        signal::handle(park_signal(), wait_at_gate);
-        close_gate();
+        signal::handle(park_signal(), wait_until_released);
+        start_round();
         Self { signalled: [0; MAX_THREADS], count: 0 }
     }
 
@@ -116,16 +116,16 @@ impl Parking {
 
     /// Lets the threads run during `meanwhile`, so that one can leave a lock that it holds.
     pub fn release(&mut self, meanwhile: impl FnOnce()) {
-        sighting::forget_all();
+        current_contexts::forget_all();
         ARRIVAL_COUNT.store(0, SeqCst);
-        GATE.fetch_add(1, SeqCst);
-        futex::wake_all(&GATE);
+        ROUND.fetch_add(1, SeqCst);
+        futex::wake_all(&ROUND);
         let began = Instant::now();
         while WAITING.load(SeqCst) > 0 && began.elapsed() < DEPARTURE_PATIENCE {
             yield_now();
         }
         meanwhile();
-        close_gate();
+        start_round();
         // From memory, since listing the threads again would take far longer than the release.
         for &thread in &self.signalled[..self.count] {
             signal::send_to_thread(thread, park_signal());
@@ -133,7 +133,7 @@ impl Parking {
     }
 
     fn survey(&mut self) -> Result<(Census, bool), Obstacle> {
-        let gate = GATE.load(SeqCst);
+        let round = ROUND.load(SeqCst);
         let known = self.count;
         let mut census = Census::default();
         threads::for_each(|thread| {
@@ -144,7 +144,7 @@ impl Parking {
                 signal::send_to_thread(thread.id, park_signal());
             }
             let mut arrivals = ARRIVALS.iter().take(ARRIVAL_COUNT.load(SeqCst));
-            if !arrivals.any(|slot| slot.load(SeqCst) == arrival(gate, thread.id)) {
+            if !arrivals.any(|slot| slot.load(SeqCst) == arrival(round, thread.id)) {
                 census.unparked += 1;
                 census.running += usize::from(thread.is_running);
                 census.switches += thread.switches;

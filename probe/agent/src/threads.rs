@@ -2,19 +2,18 @@
 
 use std::io::Write;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use mps_shim_protocol::Obstacle;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{gettid, read};
 
+use crate::state::AGENT;
 use crate::sys::directory;
 
 /// The driver runs one thread of this name for each context.
 const CONTEXT_THREAD: &[u8] = b"cuda-EvtHandlr";
-
-static OURS: [AtomicI32; 2] = [const { AtomicI32::new(0) }; 2];
 
 pub struct Thread {
     pub id: i32,
@@ -25,9 +24,8 @@ pub struct Thread {
 }
 
 pub fn claim_as_ours() {
-    let _ = OURS
-        .iter()
-        .find(|slot| slot.compare_exchange(0, gettid().as_raw(), SeqCst, SeqCst).is_ok());
+    let id = gettid().as_raw();
+    let _ = AGENT.threads.iter().find(|slot| slot.compare_exchange(0, id, SeqCst, SeqCst).is_ok());
 }
 
 /// Visits each live thread but the agent's own.
@@ -38,7 +36,7 @@ pub fn for_each(mut visit: impl FnMut(Thread)) -> Result<(), Obstacle> {
         match read_status(directory, number, &mut buffer)
             .map(|length| parse(&buffer[..length], number))
         {
-            Ok(Some(thread)) if OURS.iter().all(|ours| ours.load(SeqCst) != thread.id) => {
+            Ok(Some(thread)) if AGENT.threads.iter().all(|ours| ours.load(SeqCst) != thread.id) => {
                 visit(thread)
             }
             Ok(_) | Err(nix::Error::ENOENT | nix::Error::ESRCH) => {}

@@ -1,7 +1,6 @@
 //! The watch thread: takes the escrow, looks for sticky errors, beats, and serves barriers.
 
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use mps_shim_probe::{Context, Device, Driver, Error, Result};
@@ -9,16 +8,11 @@ use mps_shim_protocol::{Escrow, Gpu, Report, Standing};
 
 use crate::barrier::{self, Ticket};
 use crate::heartbeat::Heartbeat;
-use crate::sys::sighting;
+use crate::state::AGENT;
+use crate::sys::current_contexts;
 use crate::{escrow, exit, link, park};
 
 const TICK: Duration = Duration::from_millis(20);
-
-static DRIVER_IS_UP: AtomicBool = AtomicBool::new(false);
-
-pub fn driver_is_up() -> bool {
-    DRIVER_IS_UP.load(SeqCst)
-}
 
 struct Watched {
     device: Device,
@@ -33,6 +27,7 @@ struct Watch {
     /// What the supervisor knows, and on which connection it was told.
     told: Option<(u32, Standing)>,
     has_told_of_no_beat: bool,
+    has_seen_a_context: bool,
 }
 
 pub fn run(driver: Driver) {
@@ -44,6 +39,7 @@ pub fn run(driver: Driver) {
         standing: Standing::default(),
         told: None,
         has_told_of_no_beat: false,
+        has_seen_a_context: false,
     };
     loop {
         if !is_leaving() {
@@ -57,13 +53,13 @@ pub fn run(driver: Driver) {
 }
 
 fn is_leaving() -> bool {
-    exit::has_begun() || park::has_begun()
+    AGENT.is_exiting.load(SeqCst) || park::has_begun()
 }
 
 impl Watch {
     /// False until the workload's `cuInit` has succeeded.
     fn attach(&mut self) -> bool {
-        if !driver_is_up() {
+        if !AGENT.driver_is_up.load(SeqCst) {
             let Ok(devices) = self.driver.devices() else { return false };
             self.standing.escrow = escrow::take();
             let _ = self.driver.relax_capture_mode();
@@ -74,8 +70,8 @@ impl Watch {
                 heartbeat: Heartbeat::default(),
             };
             self.gpus = devices.into_iter().map(watched).collect();
-            DRIVER_IS_UP.store(true, SeqCst);
-        } else if self.standing.escrow == Escrow::Held && escrow::SOCKET.get().is_none() {
+            AGENT.driver_is_up.store(true, SeqCst);
+        } else if self.standing.escrow == Escrow::Held && AGENT.escrow.get().is_none() {
             self.standing.escrow = escrow::take();
         }
         true
@@ -121,9 +117,8 @@ impl Watch {
                 Err(error) => drop(self.absorb(&error)),
             }
         }
-        if !contexts.is_empty() {
-            static AHEAD_OF_THE_RUNTIME: Once = Once::new();
-            AHEAD_OF_THE_RUNTIME.call_once(exit::register);
+        if !contexts.is_empty() && !std::mem::replace(&mut self.has_seen_a_context, true) {
+            exit::register();
         }
         if self.standing.fault.is_none() {
             self.standing.gpus =
@@ -159,9 +154,9 @@ impl Watch {
             }
             barrier::count_call();
         }
-        for sighted in sighting::contexts(self.driver) {
-            if contexts.iter().all(|known| known.handle() != sighted.handle()) {
-                contexts.push(sighted);
+        for current in current_contexts::all(self.driver) {
+            if contexts.iter().all(|known| known.handle() != current.handle()) {
+                contexts.push(current);
             }
         }
         if contexts.len() < ticket.expected_contexts() && self.standing.fault.is_none() {
@@ -182,7 +177,7 @@ impl Watch {
         let Some(session) = link::session() else { return };
         let told =
             self.told.as_ref().filter(|(told_on, _)| *told_on == session).map(|(_, told)| told);
-        if told == Some(&self.standing) || !driver_is_up() {
+        if told == Some(&self.standing) || !AGENT.driver_is_up.load(SeqCst) {
             return;
         }
         if told.is_none() {

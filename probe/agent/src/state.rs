@@ -1,0 +1,37 @@
+//! What the agent's threads share. It has no lock, since a parked thread could be holding one.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
+
+use mps_shim_protocol::Timing;
+
+use crate::sys::descriptor::GuardedSocket;
+
+pub static AGENT: Agent = Agent {
+    threads: [const { AtomicI32::new(0) }; 2],
+    is_exiting: AtomicBool::new(false),
+    driver_is_up: AtomicBool::new(false),
+    escrow: GuardedSocket::empty(),
+    link: GuardedSocket::empty(),
+    session: AtomicU32::new(0),
+    is_answered: AtomicBool::new(false),
+    timing: OnceLock::new(),
+};
+
+pub struct Agent {
+    /// The ids of the agent's own two.
+    pub threads: [AtomicI32; 2],
+    /// From then on the driver may be torn down under the watch thread, which must stay out of it.
+    pub is_exiting: AtomicBool,
+
+    // The watch thread writes these.
+    pub driver_is_up: AtomicBool,
+    pub escrow: GuardedSocket,
+
+    // The link thread writes these.
+    pub link: GuardedSocket,
+    /// Counts connections, and is odd while the peer has proven to be our supervisor.
+    pub session: AtomicU32,
+    pub is_answered: AtomicBool,
+    pub timing: OnceLock<Timing>,
+}
