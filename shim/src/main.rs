@@ -7,7 +7,18 @@ mod commands;
 use std::process::ExitCode;
 
 use mps_shim_console::exit::Failure;
+use mps_shim_linux::inherited;
+
+use crate::cli::Verb;
 
 fn main() -> ExitCode {
-    cli::parse().and_then(cli::Verb::run).unwrap_or_else(Failure::report).into()
+    inherited::hold_signals();
+    let outcome = cli::parse().and_then(|verb| {
+        // These two get theirs from `commands::block_on`, once their handlers are in place.
+        if !matches!(verb, Verb::Run(_) | Verb::Daemon(_)) {
+            inherited::release_signals(None);
+        }
+        verb.run()
+    });
+    outcome.unwrap_or_else(Failure::report).into()
 }

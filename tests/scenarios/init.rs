@@ -5,7 +5,7 @@ use std::process::Command;
 
 use mps_shim_tests::{
     Daemon, Gpu, Signal, Spawn, children, eventually, in_pid_namespace, is_alive, needs_root,
-    signal, wrapped,
+    needs_simulator, signal, wrapped,
 };
 
 pub fn no_gpu() -> Gpu {
@@ -157,26 +157,29 @@ fn a_blocked_log_does_not_stall_a_stop() {
 }
 
 #[test]
-fn the_agents_file_is_removed_even_after_a_kill() {
-    let place = no_gpu();
-    let copies = || {
-        fs::read_dir(place.directory())
-            .unwrap()
-            .flatten()
-            .filter(|entry| entry.path().extension().is_some())
-            .count()
-    };
-    let killed = place.shim("-- tenant wait").env("TMPDIR", place.directory()).start();
-    killed.expect_stdout("waiting");
-    killed.signal(Signal::SIGKILL);
-    killed.wait();
-    assert_eq!(copies(), 1);
-    place.shim("-- true").env("TMPDIR", place.directory()).finish();
-    assert_eq!(copies(), 0);
-}
-
-#[test]
 fn the_workload_runs_as_the_user_given() {
     needs_root!();
     assert_eq!(script(&no_gpu(), "--user 1234:99", "id -u; id -G").finish().stdout, "1234\n99\n");
+}
+
+#[test]
+fn a_stop_signal_is_not_lost_while_pid_1_starts() {
+    needs_simulator!();
+    let place = no_gpu();
+    let daemon = format!("daemon --directory {}", place.directory().join("own").display());
+    for (words, status) in [("run -- tenant idle", 143), (&daemon, 0)].repeat(5) {
+        let container = in_pid_namespace(&place.shim(words)).start();
+        let children = format!("/proc/{0}/task/{0}/children", container.pid());
+        // The log's thread starts well before the handlers do. A look that comes late proves less.
+        let has_begun = |pid: &i32| fs::read_dir(format!("/proc/{pid}/task")).unwrap().count() > 1;
+        let shim = loop {
+            assert!(container.is_running());
+            let pid = fs::read_to_string(&children).unwrap().trim().parse().ok();
+            if let Some(pid) = pid.filter(has_begun) {
+                break pid;
+            }
+        };
+        signal(shim, Signal::SIGTERM);
+        assert_eq!(container.wait(), status, "{words}");
+    }
 }

@@ -1,12 +1,14 @@
-//! The signal state and standard descriptors that the shim was started with, for the workload to get.
+//! The signal state, descriptors and limit on them that the shim was started with, for the workload to get.
 #![allow(unsafe_code)]
 
 use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{mem, ptr};
 
+use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 
 struct Inherited {
@@ -17,6 +19,9 @@ struct Inherited {
 }
 
 static INHERITED: OnceLock<Inherited> = OnceLock::new();
+static SIGNALS_ARE_HELD: AtomicBool = AtomicBool::new(false);
+/// The soft and the hard limit, if the shim has raised its own.
+static DESCRIPTOR_LIMITS: OnceLock<(u64, u64)> = OnceLock::new();
 
 /// Before `main`, because Rust's runtime ignores SIGPIPE and opens closed standard descriptors.
 #[used]
@@ -38,6 +43,25 @@ extern "C" fn record() {
     });
 }
 
+/// PID 1 loses any signal that finds it with no handler, but one that is blocked stays pending.
+pub fn hold_signals() {
+    SIGNALS_ARE_HELD.store(SigSet::all().thread_block().is_ok(), Relaxed);
+}
+
+/// Ends `hold_signals`, if nothing has yet, with this mask or else the inherited one.
+pub fn release_signals(mask: Option<SigSet>) {
+    if let (true, Some(inherited)) = (SIGNALS_ARE_HELD.swap(false, Relaxed), INHERITED.get()) {
+        let _ = mask.unwrap_or(inherited.mask).thread_set_mask();
+    }
+}
+
+/// Raises this process's limit as far as it may, and gives the limit then in force.
+pub fn raise_descriptor_limit() -> nix::Result<u64> {
+    let (soft, hard) = getrlimit(RLIMIT_NOFILE)?;
+    DESCRIPTOR_LIMITS.get_or_init(|| (soft, hard));
+    Ok(setrlimit(RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard))
+}
+
 /// Has the child take `terminal`'s foreground, if given, and then undo what the shim has changed.
 pub fn restore_in(command: &mut Command, terminal: Option<RawFd>) {
     let Some(inherited) = INHERITED.get() else { return };
@@ -55,6 +79,10 @@ pub fn restore_in(command: &mut Command, terminal: Option<RawFd>) {
             for (number, _) in (0..).zip(inherited.closed).filter(|&(_, closed)| closed) {
                 libc::close(number);
             }
+        }
+        if let Some(&(soft, hard)) = DESCRIPTOR_LIMITS.get() {
+            // Fails only if someone has lowered the hard limit since.
+            let _ = setrlimit(RLIMIT_NOFILE, soft, hard);
         }
         Ok(inherited.mask.thread_set_mask()?)
     };

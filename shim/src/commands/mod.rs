@@ -16,5 +16,8 @@ use mps_shim_console::exit::Outcome;
 /// Runs a verb's future on this thread alone, where `tokio::task::spawn_local` works.
 pub fn block_on(verb: impl Future<Output = Outcome>) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    tokio::task::LocalSet::new().block_on(&runtime, verb)
+    let tasks = tokio::task::LocalSet::new();
+    // Runs when the verb first waits, by which time it has installed its handlers.
+    tasks.spawn_local(async { mps_shim_linux::inherited::release_signals(None) });
+    tasks.block_on(&runtime, verb)
 }
