@@ -1,8 +1,9 @@
 //! Builds the agent and hands its path to `include_bytes!`, since `cargo install` installs no cdylib.
 
-use std::env;
+use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 fn main() {
     let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
@@ -22,6 +23,9 @@ fn main() {
     assert!(status.success(), "the agent did not build");
 
     let library = directory.join(target).join("agent/libmps_shim_agent.so");
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&fs::read(&library).expect("the agent was built"));
+    println!("cargo::rustc-env=MPS_SHIM_AGENT_HASH={:016x}", hasher.finish());
     println!("cargo::rustc-env=MPS_SHIM_AGENT_LIBRARY={}", library.display());
     println!("cargo::rerun-if-changed=../../probe");
     println!("cargo::rerun-if-changed=../protocol");

@@ -1,22 +1,26 @@
 //! Hands the embedded agent over to the driver, which wants a path to `dlopen`.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind::InvalidData, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, ffi::OsString};
 
 use mps_shim_protocol::{INJECTION_VARIABLE, LINK_VARIABLE, NEXT_INJECTION_VARIABLE};
+use nix::fcntl::OFlag;
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
-use tempfile::TempPath;
 
 const LIBRARY: &[u8] = include_bytes!(env!("MPS_SHIM_AGENT_LIBRARY"));
 const PREFIX: &str = "mps-shim-agent-";
-/// `/dev` is the one executable mount that root can write to in a read-only Docker container.
-const DIRECTORIES: [&str; 5] = ["/tmp", "/var/tmp", "/run", "/dev/shm", "/dev"];
+/// Root's shims share one copy of each build, so that only the first has to write it.
+const NAME: &str = concat!("mps-shim-agent-", env!("MPS_SHIM_AGENT_HASH"), ".so");
+/// Nobody empties these. `/dev` is the one that is writable in a read-only Docker container.
+const LASTING: [&str; 2] = ["/dev", "/var/lib"];
+const TEMPORARY: [&str; 4] = ["/run", "/tmp", "/var/tmp", "/dev/shm"];
 
 #[derive(Debug, thiserror::Error)]
 #[error("the agent fits in no directory and in no memfd ({0}); mount a writable, executable /tmp")]
@@ -25,18 +29,23 @@ pub struct NoRoom(io::Error);
 /// The agent, loadable for as long as this lives.
 pub struct AgentLibrary {
     path: PathBuf,
-    _removed_on_drop: Option<TempPath>,
     _open: File,
 }
 
 impl AgentLibrary {
-    /// A file comes first, because a memfd's path stops working when the workload changes its uid.
+    /// No cleaning can remove a memfd, but only the shim's own user can open its path. So root,
+    /// whose workload may become anyone, needs a file.
     pub fn place() -> Result<Self, NoRoom> {
-        let directories = env::var_os("TMPDIR")
-            .map(PathBuf::from)
-            .into_iter()
-            .chain(DIRECTORIES.map(PathBuf::from));
+        if !geteuid().is_root()
+            && prctl::get_dumpable() == Ok(true)
+            && let Ok(library) = Self::in_memory()
+        {
+            return Ok(library);
+        }
+        let directories = LASTING.map(PathBuf::from).into_iter();
         directories
+            .chain(env::var_os("TMPDIR").map(PathBuf::from))
+            .chain(TEMPORARY.map(PathBuf::from))
             .filter(|directory| is_suitable(directory))
             .find_map(|directory| Self::in_directory(&directory).ok())
             .map_or_else(Self::in_memory, Ok)
@@ -55,22 +64,24 @@ impl AgentLibrary {
     }
 
     fn in_directory(directory: &Path) -> io::Result<Self> {
-        remove_abandoned(directory);
-        let mut file =
-            tempfile::Builder::new().prefix(PREFIX).suffix(".so").tempfile_in(directory)?;
-        // The lock marks the file as in use, for other shims and for systemd-tmpfiles.
-        file.as_file().try_lock()?;
-        file.write_all(LIBRARY)?;
-        file.as_file().set_permissions(Permissions::from_mode(0o444))?;
-        let (open, path) = file.into_parts();
-        Ok(Self { path: path.to_path_buf(), _removed_on_drop: Some(path), _open: open })
+        let path = directory.join(NAME);
+        let open = open_copy(&path).or_else(|_| {
+            remove_unused(directory);
+            let mut draft = tempfile::Builder::new().prefix(PREFIX).tempfile_in(directory)?;
+            draft.as_file().try_lock_shared()?;
+            draft.write_all(LIBRARY)?;
+            draft.as_file().set_permissions(Permissions::from_mode(0o444))?;
+            // Another shim may have been quicker.
+            draft.persist_noclobber(&path).or_else(|_| open_copy(&path))
+        })?;
+        Ok(Self { path, _open: open })
     }
 
     fn in_memory() -> io::Result<Self> {
         let mut file = File::from(memfd_create(c"mps-shim-agent", MFdFlags::MFD_CLOEXEC)?);
         file.write_all(LIBRARY)?;
         let path = fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd()));
-        Ok(Self { path, _removed_on_drop: None, _open: file })
+        Ok(Self { path, _open: file })
     }
 }
 
@@ -82,15 +93,30 @@ fn is_suitable(directory: &Path) -> bool {
         && (!geteuid().is_root() || directory.ancestors().all(open_to_all))
 }
 
-/// Removes the copies that shims left when they were killed.
-fn remove_abandoned(directory: &Path) {
+/// Anyone may have put something under this name in a shared directory.
+fn open_copy(path: &Path) -> io::Result<File> {
+    let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+    let file = File::options().read(true).custom_flags(flags.bits()).open(path)?;
+    // The lock marks the file as in use, for other shims and for systemd-tmpfiles.
+    file.try_lock_shared()?;
+    let found = file.metadata()?;
+    let is_whole = found.nlink() > 0 && found.len() == LIBRARY.len() as u64;
+    (is_whole && found.uid() == geteuid().as_raw()).then_some(file).ok_or(InvalidData.into())
+}
+
+/// Removes the copies of other builds that no shim is using.
+fn remove_unused(directory: &Path) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         // An empty copy may be one that its shim is just about to lock.
         let is_our_copy = entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes())
             && entry.metadata().is_ok_and(|found| {
                 found.is_file() && found.len() > 0 && found.uid() == geteuid().as_raw()
             });
-        if is_our_copy && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+        // Locked until it has gone, so that no shim takes it up meanwhile.
+        if is_our_copy
+            && let Ok(file) = File::open(entry.path())
+            && file.try_lock().is_ok()
+        {
             let _ = fs::remove_file(entry.path());
         }
     }
