@@ -28,7 +28,7 @@ pub fn await_escrow(gpu: &Gpu, shim: &Process) {
 }
 
 /// The steps run once the client is in escrow, which a loaded machine can delay.
-fn ends_by_itself(options: &str, steps: &str) -> (i32, String) {
+pub fn ends_by_itself(options: &str, steps: &str) -> (i32, String) {
     let gpu = Gpu::start();
     beside_neighbours(
         &gpu,

@@ -9,7 +9,7 @@ use crate::barrier::{self, Progress};
 use crate::handshake::{self, Handshake};
 use crate::state::AGENT;
 use crate::sys::{current_contexts, hooks};
-use crate::{fork, link, park, threads};
+use crate::{link, park, threads};
 
 /// With no context there is nothing to drain, and the watch thread may be hanging in `cuInit`.
 const IDLE_PATIENCE: Duration = Duration::from_millis(200);
@@ -22,7 +22,7 @@ pub fn register() {
 }
 
 extern "C" fn drain_before_exit() {
-    if fork::is_child() || AGENT.is_exiting.swap(true, SeqCst) {
+    if AGENT.is_in_child() || AGENT.is_exiting.swap(true, SeqCst) {
         return;
     }
     // A thread released in mid-drain has reached `exit`. The drain decides how the process ends.
@@ -42,7 +42,9 @@ extern "C" fn drain_before_exit() {
 
 fn await_gpu() -> bool {
     let (began, timing) = (Instant::now(), link::timing());
-    let contexts = threads::count_contexts().unwrap_or(0);
+    // With no count, the contexts in reach are still waited for, but may not be all that there are.
+    let counted = threads::count_contexts();
+    let contexts = counted.unwrap_or(0);
     let has_nothing = contexts == 0 && !AGENT.driver_is_up.load(SeqCst);
     // `exit` from a signal handler may hold a driver lock itself, and then nothing ever moves.
     let patience = if has_nothing { IDLE_PATIENCE } else { timing.drain };
@@ -63,5 +65,8 @@ fn await_gpu() -> bool {
         barrier::withdraw();
         current_contexts::forget_all();
     }
-    drained
+    if let Err(obstacle) = counted {
+        link::send(&Report::CannotDrain(obstacle));
+    }
+    drained && counted.is_ok()
 }

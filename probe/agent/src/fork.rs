@@ -1,6 +1,5 @@
 //! A forked child cannot use its parent's GPU, but its copies of the descriptors would defeat the escrow.
 
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use nix::errno::Errno;
@@ -13,23 +12,18 @@ use crate::{escrow, orders};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
-/// Whether this is a forked child, which has the agent's memory but none of its threads.
-pub fn is_child() -> bool {
-    FORKED.load(SeqCst)
-}
-
 pub extern "C" fn let_go() {
     if FORKED.swap(true, SeqCst) {
         return;
     }
     let errno = Errno::last_raw();
     orders::disarm();
+    // First, since what follows needs two descriptors and the table may be full.
+    AGENT.link.close();
+    AGENT.escrow.close();
     // Replaced rather than closed, so that the driver never touches a number that has been reused.
     if let Ok(null) = open(c"/dev/null", OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty()) {
-        escrow::for_each_device(|number, _| replace(number, &null));
-        for socket in [AGENT.escrow.get(), AGENT.link.get()].into_iter().flatten() {
-            replace(socket.as_raw_fd(), &null);
-        }
+        let _ = escrow::for_each_device(|number, _| replace(number, &null));
     }
     Errno::set_raw(errno);
 }

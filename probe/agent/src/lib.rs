@@ -19,7 +19,8 @@ mod sys;
 mod threads;
 mod watch;
 
-use std::{env, panic, thread};
+use std::sync::atomic::Ordering::SeqCst;
+use std::{env, io, panic, process, thread};
 
 use mps_shim_probe::Driver;
 use mps_shim_protocol::{LINK_VARIABLE, NEXT_INJECTION_VARIABLE};
@@ -33,15 +34,13 @@ fn start() {
     // This library has its own copy of std, so the hook silences nobody else's panics.
     panic::set_hook(Box::new(|_| {}));
 
-    if let Ok(driver) = Driver::load() {
-        sys::current_contexts::remember_driver(driver);
-        sys::origin::remember_driver(driver);
-        sys::hooks::in_forked_child(fork::let_go);
-        exit::register();
-
-        spawn("mps-shim-watch", move || watch::run(driver));
-        if let Some(link) = env::var(LINK_VARIABLE).ok().as_deref().and_then(link::Link::parse) {
-            spawn("mps-shim-link", move || orders::serve(link));
+    // Our threads are born with every signal blocked, so that they take none meant for the workload.
+    if let Ok(driver) = Driver::load()
+        && let Ok(mask) = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)
+    {
+        let has_started = start_threads(driver).is_ok();
+        let _ = mask.thread_set_mask();
+        if has_started {
             orders::await_welcome();
         }
     }
@@ -50,13 +49,22 @@ fn start() {
     }
 }
 
-/// The thread is born with every signal blocked, so that it takes none meant for the workload.
-fn spawn(name: &str, body: impl FnOnce() + Send + 'static) {
-    let Ok(mask) = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK) else { return };
-    // A process with no room for a thread fails in `cuInit`, which needs one too.
-    let _ = thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(|| {
+/// The link comes last, so that a process with half an agent is reported as having none.
+fn start_threads(driver: Driver) -> io::Result<()> {
+    state::AGENT.pid.store(process::id(), SeqCst);
+    sys::current_contexts::remember_driver(driver);
+    sys::origin::remember_driver(driver);
+    sys::hooks::in_forked_child(fork::let_go);
+    spawn("mps-shim-watch", move || watch::run(driver))?;
+    exit::register();
+    let link = env::var(LINK_VARIABLE).ok().as_deref().and_then(link::Link::parse);
+    spawn("mps-shim-link", move || orders::serve(link))
+}
+
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let thread = thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(|| {
         threads::claim_as_ours();
         body();
     });
-    let _ = mask.thread_set_mask();
+    thread.map(drop)
 }

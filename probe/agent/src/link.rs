@@ -62,7 +62,15 @@ impl Link {
     /// Waits for an order, connecting anew if the workload has closed our socket.
     pub fn receive(&self, patience: Duration) -> Result<Option<Order>, Lost> {
         let Some(socket) = AGENT.link.get() else {
-            return self.connect().map(|()| None).map_err(|_| Lost);
+            match self.connect() {
+                Ok(()) => {}
+                // A shortage that may pass says nothing of the supervisor.
+                Err(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM | Errno::EAGAIN) => {
+                    std::thread::sleep(patience)
+                }
+                Err(_) => return Err(Lost),
+            }
+            return Ok(None);
         };
         let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
         let _ = poll(&mut [PollFd::new(socket, PollFlags::POLLIN)], timeout);

@@ -9,7 +9,7 @@ use mps_shim_protocol::{Order, Report};
 
 use crate::link::{self, Link};
 use crate::state::AGENT;
-use crate::sys::signal;
+use crate::sys::{descriptor, signal};
 use crate::{drain, park};
 
 /// How soon we notice that the workload has closed our socket.
@@ -19,6 +19,10 @@ const ARMED_POLL: Duration = Duration::from_millis(1);
 /// How long past the stop's deadline a parked process waits for a supervisor that may have died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(5);
 const WELCOME_PATIENCE: Duration = Duration::from_millis(500);
+/// For the workload to print its own error.
+const FAULT_GRACE: Duration = Duration::from_millis(500);
+const LAST_WORDS: &[u8] =
+    b"mps-shim: killing this process: its CUDA context is poisoned, and it has no supervisor\n";
 
 static ARMED: AtomicI32 = AtomicI32::new(0);
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
@@ -32,21 +36,29 @@ pub fn await_welcome() {
     }
 }
 
-pub fn serve(link: Link) {
-    let mut linked = true;
+pub fn serve(mut link: Option<Link>) {
     while CAUGHT.load(SeqCst) == 0 {
-        let armed = ARMED.load(SeqCst) != 0;
-        match linked.then(|| link.receive(if armed { ARMED_POLL } else { IDLE_POLL })) {
+        AGENT.is_answered.fetch_or(link.is_none() || link::session().is_some(), SeqCst);
+        let patience = if ARMED.load(SeqCst) != 0 { ARMED_POLL } else { IDLE_POLL };
+        match link.as_ref().map(|link| link.receive(patience)) {
             Some(Ok(Some(Order::Arm { signal }))) => arm(signal),
             Some(Ok(Some(Order::Drain))) => drain_and_await_kill(),
             Some(Ok(_)) => {}
-            Some(Err(link::Lost)) => linked = false,
-            None if armed => sleep(ARMED_POLL),
-            None => return,
+            Some(Err(link::Lost)) => link = None,
+            None if AGENT.is_poisoned.load(SeqCst) => leave_poisoned(),
+            None => sleep(patience),
         }
-        AGENT.is_answered.fetch_or(!linked || link::session().is_some(), SeqCst);
     }
     drain_and_die(CAUGHT.load(SeqCst))
+}
+
+/// With no supervisor to kill it, a poisoned process would keep the GPU down for good.
+fn leave_poisoned() -> ! {
+    sleep(FAULT_GRACE);
+    // Its other GPUs may still be running its work.
+    let _ = drain::run(Instant::now() + link::timing().drain);
+    descriptor::complain(LAST_WORDS);
+    signal::die_of(libc::SIGKILL)
 }
 
 fn arm(signal: c_int) {
@@ -70,6 +82,9 @@ pub fn disarm() {
 
 /// Parks at once: a thread that returned would see its `sleep` cut short, and might act on that.
 extern "C" fn on_stop_signal(signal: c_int) {
+    if AGENT.is_in_child() {
+        signal::die_of(signal);
+    }
     if CAUGHT.swap(signal, SeqCst) == 0 {
         park::start_round();
     }

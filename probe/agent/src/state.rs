@@ -1,16 +1,18 @@
 //! What the agent's threads share. It has no lock, since a parked thread could be holding one.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
 
 use mps_shim_protocol::Timing;
 
 use crate::sys::descriptor::GuardedSocket;
 
 pub static AGENT: Agent = Agent {
+    pid: AtomicU32::new(0),
     threads: [const { AtomicI32::new(0) }; 2],
     is_exiting: AtomicBool::new(false),
     driver_is_up: AtomicBool::new(false),
+    is_poisoned: AtomicBool::new(false),
     escrow: GuardedSocket::empty(),
     link: GuardedSocket::empty(),
     session: AtomicU32::new(0),
@@ -19,6 +21,7 @@ pub static AGENT: Agent = Agent {
 };
 
 pub struct Agent {
+    pub pid: AtomicU32,
     /// The ids of the agent's own two.
     pub threads: [AtomicI32; 2],
     /// From then on the driver may be torn down under the watch thread, which must stay out of it.
@@ -26,6 +29,7 @@ pub struct Agent {
 
     // The watch thread writes these.
     pub driver_is_up: AtomicBool,
+    pub is_poisoned: AtomicBool,
     pub escrow: GuardedSocket,
 
     // The link thread writes these.
@@ -34,4 +38,12 @@ pub struct Agent {
     pub session: AtomicU32,
     pub is_answered: AtomicBool,
     pub timing: OnceLock<Timing>,
+}
+
+impl Agent {
+    /// A child has the agent's memory and handlers, but none of its threads. The pid tells, since
+    /// a raw `clone` runs no fork handler.
+    pub fn is_in_child(&self) -> bool {
+        std::process::id() != self.pid.load(SeqCst)
+    }
 }

@@ -33,12 +33,10 @@ pub fn for_each(mut visit: impl FnMut(Thread)) -> Result<(), Obstacle> {
     let mut buffer = [0; 16384];
     let mut unreadable = false;
     let listed = directory::for_each_number(c"/proc/self/task", |directory, _, number| {
-        match read_status(directory, number, &mut buffer)
-            .map(|length| parse(&buffer[..length], number))
-        {
-            Ok(Some(thread)) if AGENT.threads.iter().all(|ours| ours.load(SeqCst) != thread.id) => {
-                visit(thread)
-            }
+        let is_ours = |id| AGENT.threads.iter().any(|ours| ours.load(SeqCst) == id);
+        let length = read_status(directory, number, &mut buffer);
+        match length.map(|length| parse(&buffer[..length], number)) {
+            Ok(Some(thread)) if !is_ours(thread.id) => visit(thread),
             Ok(_) | Err(nix::Error::ENOENT | nix::Error::ESRCH) => {}
             Err(_) => unreadable = true,
         }
@@ -58,7 +56,7 @@ fn read_status(directory: BorrowedFd<'_>, number: i32, buffer: &mut [u8]) -> nix
     read(openat(directory, path, OFlag::O_CLOEXEC, Mode::empty())?, buffer)
 }
 
-/// `None` for a thread that has ended.
+/// `None` for a thread that has ended. One that is not shown to be still counts as running.
 fn parse(status: &[u8], listed_as: i32) -> Option<Thread> {
     let field = |name: &[u8]| {
         status
@@ -69,13 +67,14 @@ fn parse(status: &[u8], listed_as: i32) -> Option<Thread> {
     let last_number = |name: &[u8]| -> Option<u64> {
         str::from_utf8(field(name)?).ok()?.split_ascii_whitespace().next_back()?.parse().ok()
     };
-    let state = *field(b"State:")?.first().filter(|state| !b"ZX".contains(state))?;
-    Some(Thread {
+    let state = field(b"State:").and_then(<[u8]>::first).unwrap_or(&b'R');
+    let switches = last_number(b"voluntary_ctxt_switches:")
+        .and_then(|some| Some(some + last_number(b"nonvoluntary_ctxt_switches:")?));
+    (!b"ZX".contains(state)).then(|| Thread {
         // `/proc` may belong to an outer pid namespace.
         id: last_number(b"NSpid:").map_or(listed_as, |id| id as i32),
-        is_running: state == b'R',
-        switches: last_number(b"voluntary_ctxt_switches:").unwrap_or(0)
-            + last_number(b"nonvoluntary_ctxt_switches:").unwrap_or(0),
+        is_running: *state == b'R' || switches.is_none(),
+        switches: switches.unwrap_or(0),
         serves_a_context: field(b"Name:") == Some(CONTEXT_THREAD),
     })
 }
@@ -91,6 +90,13 @@ mod tests {
         let thread = parse(status, 900).unwrap();
         assert_eq!((thread.id, thread.switches), (7, 7));
         assert!(thread.serves_a_context && !thread.is_running);
+    }
+
+    #[test]
+    fn a_status_that_is_cut_short_does_not_show_a_thread_at_rest() {
+        for status in [&b"Name:\tx\nState:\tS (sleeping)\nGroups:\t1 2"[..], b"Name:\tx\n"] {
+            assert!(parse(status, 3).unwrap().is_running);
+        }
     }
 
     #[test]

@@ -132,6 +132,7 @@ impl Watch {
         let Some(code) = error.code() else { return false };
         if code.is_fatal() {
             self.standing.fault.get_or_insert(code);
+            AGENT.is_poisoned.store(true, SeqCst);
         }
         code.is_fatal() || code.is_context_gone()
     }
@@ -181,7 +182,10 @@ impl Watch {
             return;
         }
         if told.is_none() {
-            link::send_with(&Report::Descriptors, &escrow::uvm_descriptors());
+            let uvm = escrow::uvm_descriptors();
+            if !uvm.is_ok_and(|uvm| link::send_with(&Report::Descriptors, &uvm)) {
+                link::send(&Report::Limitation(NO_HOLD.into()));
+            }
             if !self.driver.can_record_contexts() {
                 link::send(&Report::Limitation(NO_CONTEXT_EVENTS.into()));
             }
@@ -192,5 +196,7 @@ impl Watch {
     }
 }
 
+const NO_HOLD: &str = "it cannot pass its UVM descriptors on, so nothing holds its memory after a \
+    crash; raise its limit on open files (ulimit -n)";
 const NO_CONTEXT_EVENTS: &str = "the driver has no cuCtxRecordEvent, so a drain must block and may \
     use up its time; upgrade to driver 555 or later";

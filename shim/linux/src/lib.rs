@@ -6,6 +6,7 @@ pub mod accidents;
 pub mod child;
 pub mod inherited;
 pub mod packet;
+pub mod pidfd;
 pub mod procfs;
 pub mod signal;
 mod terminal;

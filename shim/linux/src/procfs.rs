@@ -1,15 +1,25 @@
 //! Other processes, as `/proc` shows them.
 
-use std::fs;
 use std::str::FromStr;
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 pub fn all() -> impl Iterator<Item = i32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    numbered("/proc").into_iter().flatten()
+}
+
+/// The processes, threads or descriptors that a directory lists.
+pub fn numbered(directory: &str) -> io::Result<Vec<i32>> {
+    let names = fs::read_dir(directory)?.map(|entry| entry.map(|entry| entry.file_name()));
+    names.filter_map(|name| name.map(|name| name.to_str()?.parse().ok()).transpose()).collect()
+}
+
+/// Whether a failed read shows that the process has gone, rather than that we could not look.
+pub fn shows_absence(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH))
 }
 
 pub fn children(parent: Pid) -> Vec<Pid> {
@@ -51,20 +61,36 @@ pub struct Stat {
     pub started: u64,
     /// A thread-group leader is a zombie while its last thread is still closing descriptors.
     pub has_ended: bool,
+    pub is_stopped: bool,
+    /// Forked, and has neither run another program nor started a thread since.
+    pub is_bare_fork: bool,
+    /// Dead or dying of a signal. Hidden from those who may not trace it.
+    pub was_killed: bool,
 }
 
 impl Stat {
     pub fn of(pid: i32) -> Option<Self> {
-        Self::parse(&fs::read(format!("/proc/{pid}/stat")).ok()?)
+        Self::read(pid).ok()
+    }
+
+    pub fn read(pid: i32) -> io::Result<Self> {
+        Self::parse(&fs::read(format!("/proc/{pid}/stat"))?)
+            .ok_or(io::ErrorKind::InvalidData.into())
     }
 
     pub fn parse(line: &[u8]) -> Option<Self> {
         // The name, in parentheses, may hold anything.
         let after_name = line.rsplit(|&byte| byte == b')').next()?;
         let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_whitespace().collect();
+        let (started, flags): (u64, i64) = (fields.get(19)?.parse().ok()?, fields[6].parse().ok()?);
+        let has = |flag: i32| flags & i64::from(flag) != 0;
+        let status = fields.get(49).and_then(|status| status.parse().ok());
         Some(Self {
-            parent: fields.get(1)?.parse().ok()?,
-            started: fields.get(19)?.parse().ok()?,
+            parent: fields[1].parse().ok()?,
+            started,
+            is_stopped: fields[0] == "T",
+            is_bare_fork: has(libc::PF_FORKNOEXEC) && fields[17] == "1",
+            was_killed: has(libc::PF_EXITING) && status.is_some_and(|it| libc::WIFSIGNALED(it)),
             has_ended: matches!(fields[0], "Z" | "X") && matches!(fields[17], "0" | "1"),
         })
     }

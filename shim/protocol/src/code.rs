@@ -40,6 +40,32 @@ impl Code {
         [Self::DEINITIALIZED, Self::INVALID_CONTEXT, Self::CONTEXT_DESTROYED].contains(&self)
     }
 
+    /// What has happened when a context gives this fatal code.
+    pub fn event(self) -> &'static str {
+        match self.0 {
+            710 => "a kernel's assertion failed",
+            805 | 806 => "the MPS server was lost",
+            810 => "MPS terminated a client",
+            _ => "the GPU faulted",
+        }
+    }
+
+    /// Who or what is behind that.
+    pub fn cause(self) -> &'static str {
+        match self.0 {
+            710 => "this is the client's own error, and no other tenant is affected",
+            805 | 806 => "the server or its control daemon has ended; see the daemon's log",
+            810 => "someone sent terminate_client for it to the control daemon",
+            214 | 220 => "this is a hardware error; look for Xid lines in the kernel log",
+            _ => "any tenant may have caused it",
+        }
+    }
+
+    /// Whether the GPU takes no new client for as long as a context with this code is left.
+    pub fn keeps_gpu_down(self) -> bool {
+        !matches!(self.0, 710 | 805 | 806 | 810)
+    }
+
     fn meaning(self) -> Option<&'static str> {
         Some(match self.0 {
             1 => "invalid value",

@@ -104,7 +104,9 @@ impl fmt::Display for Obstacle {
             Self::HiddenContext => {
                 "it has a context that is not primary and is current in no thread"
             }
-            Self::ThreadsUnlisted => "its threads cannot be listed in /proc/self/task",
+            Self::ThreadsUnlisted => {
+                "its threads cannot be listed; it needs /proc and two free descriptors"
+            }
             Self::MissingSymbol => "the driver lacks a call that the drain needs",
             Self::Driver(code) => return write!(f, "the driver answered {code}"),
             Self::OutOfTime => "it did not come to rest in time",

@@ -6,6 +6,7 @@ mod descriptors;
 mod gpu_steps;
 mod loops;
 mod measures;
+mod mishaps;
 mod process_steps;
 mod stale_handles;
 
@@ -77,7 +78,8 @@ fn run(tenant: &mut Tenant, step: &str) {
     if name == "cue" {
         return ["wait", value].into_iter().for_each(|step| run(tenant, step));
     }
-    let outcome = match process_steps::run(name, value) {
+    let known = process_steps::run(name, value);
+    let outcome = match known.and_then(|known| Ok(known || mishaps::run(tenant, name, value)?)) {
         Ok(false) => tenant.run(name, value),
         handled => handled.map(drop),
     };

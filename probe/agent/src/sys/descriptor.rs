@@ -6,6 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 
 use nix::fcntl::{FcntlArg, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{ControlMessage, MsgFlags, SockType, getsockopt, sendmsg, sockopt};
 use nix::sys::stat::fstat;
 
@@ -35,12 +37,26 @@ impl GuardedSocket {
         let is_socket = found.st_mode & libc::S_IFMT == libc::S_IFSOCK;
         (is_socket && found.st_ino == self.inode.load(SeqCst)).then_some(socket)
     }
+
+    /// Only for a forked child, where no other thread can be using it.
+    pub fn close(&self) {
+        if let Some(socket) = self.get() {
+            // SAFETY: `keep` took the descriptor over, and `get` never gives it out once it is closed.
+            drop(unsafe { OwnedFd::from_raw_fd(socket.as_raw_fd()) });
+        }
+    }
 }
 
-/// Moves the socket to a number from `lowest` up, if the descriptor limit allows.
+/// One above the highest number that a new descriptor can have.
+pub fn limit() -> RawFd {
+    let soft = getrlimit(Resource::RLIMIT_NOFILE).ok().and_then(|(soft, _)| soft.try_into().ok());
+    soft.unwrap_or(RawFd::MAX)
+}
+
+/// Moves the socket to a number from `lowest` up, or as near as the descriptor limit allows.
 pub fn renumber(socket: OwnedFd, lowest: RawFd) -> OwnedFd {
     // SAFETY: `fcntl` has just made the descriptor, so nothing else owns it.
-    fcntl(&socket, FcntlArg::F_DUPFD_CLOEXEC(lowest))
+    fcntl(&socket, FcntlArg::F_DUPFD_CLOEXEC(lowest.min(limit() - 1)))
         .map_or(socket, |new| unsafe { OwnedFd::from_raw_fd(new) })
 }
 
@@ -76,5 +92,14 @@ pub fn replace(number: RawFd, stand_in: &OwnedFd) {
         if libc::fcntl(number, libc::F_GETFD) == libc::FD_CLOEXEC {
             libc::dup3(stand_in.as_raw_fd(), number, libc::O_CLOEXEC);
         }
+    }
+}
+
+/// Writes a short line to standard error, unless that would block.
+pub fn complain(line: &[u8]) {
+    // SAFETY: a closed standard error only fails the calls.
+    let stderr = unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) };
+    if poll(&mut [PollFd::new(stderr, PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1) {
+        let _ = nix::unistd::write(stderr, line);
     }
 }

@@ -5,25 +5,46 @@
 //! inside the driver, which glibc keeps in the thread's descriptor.
 
 use std::ffi::c_void;
-use std::fs;
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::{fs, ptr};
 
 use mps_shim_probe::Driver;
 
-/// The routine's offset is private to glibc, so we search: this is past the field and short of the
-/// descriptor's end on both x86-64 and aarch64.
-const SEARCHED_BYTES: usize = 1664;
+/// Past the start routine's field and short of the descriptor's end, on both x86-64 and aarch64.
+const SEARCHED_WORDS: usize = 208;
 
-static DRIVER_CODE: OnceLock<Range<usize>> = OnceLock::new();
+/// The driver's code, and which word of a thread's descriptor holds its start routine.
+static ORIGIN: OnceLock<(Range<usize>, usize)> = OnceLock::new();
 
+/// Where this fails, no thread is taken for the driver's, and a drain parks them all.
+/// Starts a thread, so call it with signals blocked.
 pub fn remember_driver(driver: Driver) {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
     let code = String::from_utf8_lossy(&maps)
         .lines()
         .filter_map(address_range)
         .find(|range| driver.code_address().is_some_and(|address| range.contains(&address)));
-    DRIVER_CODE.get_or_init(|| code.unwrap_or_default());
+    if let Some(found) = code.zip(start_routine_index()) {
+        ORIGIN.get_or_init(|| found);
+    }
+}
+
+/// The place is private to glibc, so a thread of ours finds its own routine there. Any other word
+/// may point into the driver by chance, as the routine's argument can.
+fn start_routine_index() -> Option<usize> {
+    extern "C" fn search(_: *mut c_void) -> *mut c_void {
+        let own = search as *const () as usize;
+        let index = (0..SEARCHED_WORDS).find(|&index| descriptor_word(index) == own);
+        ptr::without_provenance_mut(index.unwrap_or(SEARCHED_WORDS))
+    }
+    let (mut thread, mut index) = (0, ptr::null_mut());
+    // SAFETY: the pointers are to live locals, and only a thread that has started is joined.
+    let has_run = unsafe {
+        libc::pthread_create(&mut thread, ptr::null(), search, ptr::null_mut()) == 0
+            && libc::pthread_join(thread, &mut index) == 0
+    };
+    Some(index.addr()).filter(|&index| has_run && index < SEARCHED_WORDS)
 }
 
 fn address_range(mapping: &str) -> Option<Range<usize>> {
@@ -33,11 +54,11 @@ fn address_range(mapping: &str) -> Option<Range<usize>> {
 
 /// Async-signal-safe.
 pub fn driver_started_this_thread() -> bool {
-    let Some(code) = DRIVER_CODE.get() else { return false };
-    // SAFETY: takes no argument. In glibc the result is the address of the thread's descriptor.
-    let descriptor = unsafe { libc::pthread_self() } as *const c_void;
-    (0..SEARCHED_BYTES / size_of::<usize>()).any(|index| {
-        // SAFETY: the descriptor is aligned, longer than the search, and lives as long as the thread.
-        code.contains(&unsafe { descriptor.cast::<usize>().add(index).read_volatile() })
-    })
+    ORIGIN.get().is_some_and(|(code, index)| code.contains(&descriptor_word(*index)))
+}
+
+fn descriptor_word(index: usize) -> usize {
+    // SAFETY: in glibc this is the address of the thread's descriptor, which is aligned, longer
+    // than `SEARCHED_WORDS`, and lives as long as the thread.
+    unsafe { (libc::pthread_self() as *const usize).add(index).read_volatile() }
 }
