@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use mps_shim_probe::{Context, Device, Driver, Error, Result};
-use mps_shim_protocol::{Escrow, Gpu, Report, Standing};
+use mps_shim_protocol::{ClientState, Escrow, Gpu, Report};
 
 use crate::barrier::{self, Ticket};
 use crate::heartbeat::Heartbeat;
@@ -23,9 +23,9 @@ struct Watched {
 struct Watch {
     driver: Driver,
     gpus: Vec<Watched>,
-    standing: Standing,
+    state: ClientState,
     /// What the supervisor knows, and on which connection it was told.
-    told: Option<(u32, Standing)>,
+    told: Option<(u32, ClientState)>,
     has_told_of_no_beat: bool,
     has_seen_a_context: bool,
 }
@@ -36,7 +36,7 @@ pub fn run(driver: Driver) {
     let mut watch = Watch {
         driver,
         gpus: Vec::new(),
-        standing: Standing::default(),
+        state: ClientState::default(),
         told: None,
         has_told_of_no_beat: false,
         has_seen_a_context: false,
@@ -61,9 +61,9 @@ impl Watch {
     fn attach(&mut self) -> bool {
         if !AGENT.driver_is_up.load(SeqCst) {
             let Ok(devices) = self.driver.devices() else { return false };
-            self.standing.escrow = escrow::take();
+            self.state.escrow = escrow::take();
             let _ = self.driver.relax_capture_mode();
-            self.standing.under_mps = devices.first().and_then(|device| device.is_under_mps().ok());
+            self.state.under_mps = devices.first().and_then(|device| device.is_under_mps().ok());
             let watched = |device: Device| Watched {
                 device,
                 uuid: device.uuid().ok(),
@@ -71,8 +71,8 @@ impl Watch {
             };
             self.gpus = devices.into_iter().map(watched).collect();
             AGENT.driver_is_up.store(true, SeqCst);
-        } else if self.standing.escrow == Escrow::Held && AGENT.escrow.get().is_none() {
-            self.standing.escrow = escrow::take();
+        } else if self.state.escrow == Escrow::Held && AGENT.escrow.get().is_none() {
+            self.state.escrow = escrow::take();
         }
         true
     }
@@ -86,7 +86,7 @@ impl Watch {
         self.publish();
 
         // The look may have waited for a lock until a drain began, which a beat would only delay.
-        let may_beat = self.standing.fault.is_none() && !is_leaving();
+        let may_beat = self.state.fault.is_none() && !is_leaving();
         let Some(interval) = link::timing().heartbeat.filter(|_| may_beat) else { return };
         for (index, context) in contexts {
             match self.gpus[index].heartbeat.tick(&context, interval) {
@@ -120,8 +120,8 @@ impl Watch {
         if !contexts.is_empty() && !std::mem::replace(&mut self.has_seen_a_context, true) {
             exit::register();
         }
-        if self.standing.fault.is_none() {
-            self.standing.gpus =
+        if self.state.fault.is_none() {
+            self.state.gpus =
                 contexts.iter().filter_map(|(index, _)| self.gpus[*index].uuid.clone()).collect();
         }
         contexts
@@ -131,7 +131,7 @@ impl Watch {
     fn absorb(&mut self, error: &Error) -> bool {
         let Some(code) = error.code() else { return false };
         if code.is_fatal() {
-            self.standing.fault.get_or_insert(code);
+            self.state.fault.get_or_insert(code);
             AGENT.is_poisoned.store(true, SeqCst);
         }
         code.is_fatal() || code.is_context_gone()
@@ -142,7 +142,7 @@ impl Watch {
         // A fault must reach the supervisor before the process leaves.
         self.publish();
         // A poisoned context has no work, and may be among those that we could not count.
-        ticket.answer(if self.standing.fault.is_some() { Ok(u32::MAX as usize) } else { covered });
+        ticket.answer(if self.state.fault.is_some() { Ok(u32::MAX as usize) } else { covered });
     }
 
     fn outlast_contexts(&mut self, ticket: Ticket) -> Result<usize> {
@@ -160,7 +160,7 @@ impl Watch {
                 contexts.push(current);
             }
         }
-        if contexts.len() < ticket.expected_contexts() && self.standing.fault.is_none() {
+        if contexts.len() < ticket.expected_contexts() && self.state.fault.is_none() {
             return Ok(contexts.len());
         }
         let mut covered = 0;
@@ -178,7 +178,7 @@ impl Watch {
         let Some(session) = link::session() else { return };
         let told =
             self.told.as_ref().filter(|(told_on, _)| *told_on == session).map(|(_, told)| told);
-        if told == Some(&self.standing) || !AGENT.driver_is_up.load(SeqCst) {
+        if told == Some(&self.state) || !AGENT.driver_is_up.load(SeqCst) {
             return;
         }
         if told.is_none() {
@@ -190,8 +190,8 @@ impl Watch {
                 link::send(&Report::Limitation(NO_CONTEXT_EVENTS.into()));
             }
         }
-        if link::send(&Report::Standing(self.standing.clone())) {
-            self.told = Some((session, self.standing.clone()));
+        if link::send(&Report::State(self.state.clone())) {
+            self.told = Some((session, self.state.clone()));
         }
     }
 }

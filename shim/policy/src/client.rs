@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use mps_shim_protocol::{Departure, Escrow, Order, Report, Standing};
+use mps_shim_protocol::{ClientState, Departure, Escrow, Order, Report};
 use nix::unistd::Pid;
 
 use crate::event::{Action, ClientId, Note};
@@ -19,7 +19,7 @@ const BRIEF_HOLD: Duration = Duration::from_millis(250);
 pub struct Client {
     pub pid: Pid,
     pub command: String,
-    pub standing: Standing,
+    pub state: ClientState,
     pub step: Step,
     /// How it will have left, once that is known.
     pub fate: Option<Departure>,
@@ -73,7 +73,7 @@ impl Client {
         Self {
             pid,
             command,
-            standing: Standing::default(),
+            state: ClientState::default(),
             step: Step::Working,
             fate: None,
             left_work: false,
@@ -90,10 +90,9 @@ impl Client {
         let (pid, is_draining) = (self.pid, self.is_draining());
         let is_armed = matches!(self.step, Step::Arming { .. } | Step::Armed);
         match report {
-            Report::Standing(standing) => {
-                self.standing =
-                    Standing { fault: self.standing.fault.or(standing.fault), ..standing };
-                self.poisoned_at = self.poisoned_at.or(self.standing.fault.and(Some(turn.now)));
+            Report::State(state) => {
+                self.state = ClientState { fault: self.state.fault.or(state.fault), ..state };
+                self.poisoned_at = self.poisoned_at.or(self.state.fault.and(Some(turn.now)));
                 self.last_progress = turn.now;
             }
             Report::Beat { .. } => {
@@ -147,12 +146,12 @@ impl Client {
     }
 
     pub fn is_poisoned(&self) -> bool {
-        self.standing.fault.is_some()
+        self.state.fault.is_some()
     }
 
     /// With several GPUs, those that have not faulted may still be running its work.
     pub fn is_wholly_poisoned(&self) -> bool {
-        self.is_poisoned() && self.standing.gpus.len() <= 1
+        self.is_poisoned() && self.state.gpus.len() <= 1
     }
 
     pub fn departure(&self) -> Departure {
@@ -172,7 +171,7 @@ impl Client {
             && self.is_linked()
             && self.fate.is_none()
             && !self.is_poisoned();
-        Some(self.last_progress + timeout.filter(|_| beats && !self.standing.gpus.is_empty())?)
+        Some(self.last_progress + timeout.filter(|_| beats && !self.state.gpus.is_empty())?)
     }
 
     /// When `--on-fault clients` next acts on it.
@@ -185,7 +184,7 @@ impl Client {
 
     pub fn hold(&self, length: Duration, now: Instant) -> Option<Hold> {
         let may_have_work =
-            self.departure() == Departure::Abrupt && self.standing.escrow != Escrow::Pending;
+            self.departure() == Departure::Abrupt && self.state.escrow != Escrow::Pending;
         let had_queue = self.left_work || now - self.unlinked_at? > IDLE_EXIT;
         (may_have_work && !length.is_zero()).then_some(Hold { since: now, length, had_queue })
     }

@@ -20,12 +20,12 @@ pub fn of(workload: &Workload, timeline: Option<&Timeline>, now: Instant) -> Sna
     let clients = linked.map(|client| Client {
         pid: client.pid.as_raw(),
         command: client.command.clone(),
-        gpus: client.standing.gpus.clone(),
-        under_mps: client.standing.under_mps,
+        gpus: client.state.gpus.clone(),
+        under_mps: client.state.under_mps,
         has_agent: true,
-        in_escrow: client.standing.escrow == Escrow::Held,
+        in_escrow: client.state.escrow == Escrow::Held,
         last_beat_seconds_ago: client.last_beat.map(|beat| seconds(beat, now)),
-        error: client.standing.fault,
+        error: client.state.fault,
     });
     let agentless = workload.agentless.reported().map(|pid| Client {
         pid: pid.as_raw(),

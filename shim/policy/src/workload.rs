@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::Exit;
-use mps_shim_protocol::{Code, Escrow, Report, Standing};
+use mps_shim_protocol::{ClientState, Code, Escrow, Report};
 use nix::unistd::Pid;
 
 use crate::agentless::Agentless;
@@ -104,9 +104,9 @@ impl Workload {
             Event::Reported { client, report } => {
                 let is_beat = matches!(report, Report::Beat { .. });
                 let client = self.clients.present.get_mut(&client)?;
-                let (pid, before) = (client.pid, client.standing.clone());
+                let (pid, before) = (client.pid, client.state.clone());
                 client.hear(report, turn);
-                let after = client.standing.clone();
+                let after = client.state.clone();
                 // Under `--on-fault report`, the workload has replaced its poisoned processes.
                 if is_beat
                     && !is_stopping
@@ -179,8 +179,8 @@ impl Workload {
     fn client_changed(
         &mut self,
         pid: Pid,
-        before: &Standing,
-        after: Standing,
+        before: &ClientState,
+        after: ClientState,
         is_stopping: bool,
         turn: &mut Turn,
     ) -> Option<Cause> {

@@ -13,7 +13,7 @@ pub mod status;
 pub use code::Code;
 pub use departure::Departure;
 pub use frame::{FrameError, MAX_FRAME, decode, encode};
-pub use message::{Escrow, Gpu, Obstacle, Order, Report, Standing, Timing};
+pub use message::{ClientState, Escrow, Gpu, Obstacle, Order, Report, Timing};
 
 /// The driver loads the library that this variable names into every process that calls `cuInit`.
 pub const INJECTION_VARIABLE: &str = "CUDA_INJECTION64_PATH";

@@ -31,7 +31,7 @@ pub struct Timing {
 #[serde(rename_all = "snake_case")]
 pub enum Report {
     /// Sent after the welcome and on each change.
-    Standing(Standing),
+    State(ClientState),
     /// Carries the process's UVM descriptors, for the supervisor to hold past a crash.
     Descriptors,
     Beat {
@@ -55,7 +55,7 @@ pub enum Report {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct ClientState {
     pub escrow: Escrow,
     /// Unknown until `cuInit` has succeeded.
     pub under_mps: Option<bool>,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mps_shim_protocol::{Departure, Order, Report, Standing};
+use mps_shim_protocol::{ClientState, Departure, Order, Report};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
@@ -17,7 +17,7 @@ use crate::{Action, Cause, Event, Note, OnFault};
 fn tells_of_fault(moment: &Moment) -> bool {
     matches!(
         moment.event,
-        Event::Reported { report: Report::Standing(Standing { fault: Some(_), .. }), .. }
+        Event::Reported { report: Report::State(ClientState { fault: Some(_), .. }), .. }
     )
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mps_shim_console::exit::Exit;
 use mps_shim_protocol::DISMISSAL;
-use mps_shim_protocol::{Code, Escrow, Gpu, Obstacle, Order, Report, Standing};
+use mps_shim_protocol::{ClientState, Code, Escrow, Gpu, Obstacle, Order, Report};
 use nix::unistd::Pid;
 
 use super::{Due, PROBE, World};
@@ -16,21 +16,21 @@ pub struct Member {
     process: Process,
     temper: Temper,
     link: Option<ClientId>,
-    standing: Standing,
+    state: ClientState,
     is_frozen: bool,
     is_dying: bool,
 }
 
 impl Member {
     pub fn new(parent: Option<Pid>, temper: Temper) -> Self {
-        let standing = Standing {
+        let state = ClientState {
             escrow: Escrow::Held,
             under_mps: Some(true),
             gpus: vec![Gpu("GPU-0".into())],
             fault: None,
         };
         let process = Process { parent, is_guest: false, uses_gpu: false };
-        Self { process, temper, link: None, standing, is_frozen: false, is_dying: false }
+        Self { process, temper, link: None, state, is_frozen: false, is_dying: false }
     }
 
     fn runs(&self) -> bool {
@@ -166,10 +166,10 @@ impl World {
         self.inbox.extend(link.map(|client| Event::Unlinked { client }));
     }
 
-    fn change(&mut self, pid: Pid, edit: impl FnOnce(&mut Standing)) {
-        edit(&mut self.member(pid).standing);
-        let standing = self.member(pid).standing.clone();
-        self.report(pid, Report::Standing(standing));
+    fn change(&mut self, pid: Pid, edit: impl FnOnce(&mut ClientState)) {
+        edit(&mut self.member(pid).state);
+        let state = self.member(pid).state.clone();
+        self.report(pid, Report::State(state));
     }
 
     fn report(&mut self, pid: Pid, report: Report) {
