@@ -1,9 +1,13 @@
-//! What the agent cannot see, it does not take for absent.
+//! What the shim cannot see, it does not take for absent.
 
-use mps_shim_tests::{Gpu, Signal, Spawn, eventually, in_pid_namespace, is_alive, signal};
+use std::process::Command;
+
+use mps_shim_tests::{Gpu, Signal, Spawn, eventually, in_pid_namespace, is_alive, signal, wrapped};
 
 use crate::departures::{await_escrow, beside_neighbours, ends_by_itself};
 use crate::faults::fault;
+use crate::init::script;
+use crate::watch::status_when;
 
 #[test]
 fn an_exit_with_no_free_descriptor_and_a_hidden_context_is_held() {
@@ -72,4 +76,57 @@ fn the_exit_of_a_cloned_child_does_not_speak_for_its_parent() {
     shim.send("go");
     let child = shim.expect_number("cloned ");
     eventually("the child has gone", || !is_alive(child));
+}
+
+#[test]
+fn a_client_has_left_once_its_process_has_even_if_a_cloned_child_lives_on() {
+    let gpu = Gpu::start();
+    let neighbours = gpu.neighbours(1);
+    let entrypoint = "tenant pid open wait clone stand=40x10; exec tenant idle";
+    let shim = script(&gpu, "--on-unprotected exit", entrypoint).start();
+    let client = shim.expect_number("pid ");
+    await_escrow(&gpu, &shim);
+    shim.send("go");
+    shim.expect_stdout("standing");
+    signal(client, Signal::SIGKILL);
+    shim.expect("client left");
+    status_when(&gpu, &shim, |status| status["clients"] == serde_json::json!([]));
+    shim.signal(Signal::SIGTERM);
+    assert_eq!(shim.wait(), 143);
+    assert!(!shim.stderr().contains("frozen"), "{}", shim.stderr());
+    neighbours.assert_unhurt();
+}
+
+fn thirteen_clients(gpu: &Gpu, limits: &str) -> Command {
+    let entrypoint =
+        "ulimit -n; for i in $(seq 13); do tenant open wait stand=40x10 <&3 & done 3<&0; wait";
+    let shim =
+        script(gpu, "--on-unprotected exit --stop-timeout 20s --drain-timeout 4s", entrypoint);
+    wrapped(&["prlimit", &format!("--nofile={limits}")], &shim)
+}
+
+#[test]
+fn a_low_soft_limit_on_descriptors_binds_the_workload_and_not_the_shim() {
+    let gpu = Gpu::start();
+    let (status, log) = beside_neighbours(&gpu, thirteen_clients(&gpu, "40:1024"), |shim| {
+        assert_eq!(shim.expect_stdout("40"), "40");
+        status_when(&gpu, shim, |status| {
+            let clients = status["clients"].as_array().unwrap();
+            clients.iter().filter(|client| client["in_escrow"] == true).count() == 13
+        });
+        for _ in 0..13 {
+            shim.send("go");
+            shim.expect_stdout("standing");
+        }
+        shim.signal(Signal::SIGTERM);
+    });
+    assert_eq!((status, log.matches(r#"how="drained""#).count()), (143, 13), "{log}");
+}
+
+#[test]
+fn a_client_beyond_the_hard_limit_on_descriptors_is_called_unprotected() {
+    let gpu = Gpu::start();
+    let (status, log) = beside_neighbours(&gpu, thirteen_clients(&gpu, "40:40"), |_| {});
+    assert_eq!(status, 78);
+    assert!(log.contains("out of descriptors"), "{log}");
 }

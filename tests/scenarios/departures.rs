@@ -112,8 +112,28 @@ fn the_hold_covers_a_crash_during_a_long_kernel() {
 }
 
 #[test]
+fn a_worker_s_long_kernels_are_covered_whatever_its_parent_does_next() {
+    let cases = [
+        ("stand=2x200", "kill -9 $!; exit 0"),
+        ("stand=2x900", "kill -9 $!; wait; exit 0"),
+        ("stand=2x500", "kill -9 $!; sleep 2"),
+        ("queue=1x1000 say=standing _exit=0", "wait"),
+    ];
+    for (steps, next) in cases {
+        let gpu = Gpu::start();
+        let script = format!("tenant open sleep=300 {steps} & read line; {next}");
+        let shim = crate::init::script(&gpu, "--heartbeat-interval off", &script);
+        let (status, log) = beside_neighbours(&gpu, shim, |shim| {
+            shim.expect_stdout("standing");
+            shim.send("go");
+        });
+        assert_eq!(status, 0, "{steps}: {log}");
+    }
+}
+
+#[test]
 fn the_hold_does_not_delay_a_job_that_succeeded() {
-    // With a hold this long, a delay would outlast the harness's patience.
+    // With a hold this long, the whole of it would outlast the harness's patience.
     assert_eq!(ends_by_itself("--crash-hold 5m --stop-timeout 5m", "_exit=0").0, 0);
 }
 

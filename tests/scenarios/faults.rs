@@ -201,3 +201,35 @@ fn a_stalled_heartbeat_is_not_ready_and_nothing_more() {
     shim.expect("the heartbeat is back");
     eventually("the tenant is ready", || health(&gpu, &shim) == 0);
 }
+
+#[test]
+fn a_job_that_has_ended_is_not_restarted_for_a_helper_s_fault() {
+    let gpu = Gpu::start();
+    let job = "echo started; tenant ignore=TERM open idle & read line; exit 7";
+    let shim = crate::init::script(&gpu, "--on-fault restart --stop-timeout 50s", job).start();
+    shim.expect_stdout("idle");
+    shim.send("go");
+    status_when(&gpu, &shim, |status| status["state"] == "stopping");
+    fault(&gpu);
+    assert_eq!((shim.wait(), shim.stdout().matches("started").count()), (7, 1));
+}
+
+#[test]
+fn each_kind_of_fault_is_given_its_own_cause() {
+    needs_simulator!();
+    let gpu = Gpu::start();
+    let causes = [(700, "any tenant"), (710, "client's own"), (806, "daemon"), (810, "terminate")];
+    for (code, cause) in causes {
+        let mut shim = gpu.shim("run --on-fault report -- tenant open wait");
+        let outage = gpu.outage(&mut shim, &format!("cuStreamQuery={code}"));
+        let shim = shim.start();
+        shim.expect_stdout("waiting");
+        outage.begin();
+        assert!(shim.expect_stderr(&format!("code={code}")).contains(cause), "{code}");
+        let log = shim.finish().stderr;
+        outage.end();
+        for words in ["any tenant", "GPU faulted", "GPU down"] {
+            assert_eq!(log.contains(words), code == 700, "{log}");
+        }
+    }
+}

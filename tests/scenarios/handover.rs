@@ -3,9 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use mps_shim_tests::{Gpu, Signal, Spawn, needs_root, signal, wrapped};
+use mps_shim_tests::{Gpu, Signal, Spawn, eventually, needs_root, signal, wrapped};
 
-use crate::departures::{await_escrow, beside_neighbours};
+use crate::departures::beside_neighbours;
 use crate::init::{no_gpu, script};
 
 /// Gives the command an empty directory of its own for each of these.
@@ -28,7 +28,11 @@ fn emptying_the_temporary_directory_costs_no_protection() {
         beside_neighbours(&gpu, wrapped(&["setpriv", "--reuid", user], &shim), |shim| {
             let client = shim.expect_number("pid ");
             shim.expect_stdout("standing");
-            await_escrow(&gpu, shim);
+            let status = gpu.shim(&format!("status --json --shim {}", shim.pid()));
+            eventually("the client is in escrow", || {
+                let status = wrapped(&["setpriv", "--reuid", user], &status).finish().stdout;
+                status.replace(' ', "").contains(r#""in_escrow":true"#)
+            });
             signal(client, Signal::SIGKILL);
         });
     }

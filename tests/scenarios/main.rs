@@ -5,6 +5,7 @@
 extern crate mps_shim_test_attribute;
 
 mod agent;
+mod agentless;
 mod attaching;
 mod bench_cost;
 mod bench_daemon;

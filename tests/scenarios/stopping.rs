@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use mps_shim_tests::{Gpu, Signal, Spawn, needs_simulator};
+use mps_shim_tests::{Gpu, Signal, Spawn, eventually, is_stopped, needs_simulator, signal};
 
 use crate::departures::{await_escrow, beside_neighbours};
 
@@ -194,4 +194,21 @@ fn a_stop_does_not_wait_for_a_client_that_hangs_in_cu_init() {
     shim.expect_stdout("starting");
     shim.signal(Signal::SIGTERM);
     assert_eq!(shim.wait(), 143);
+}
+
+#[test]
+fn a_workload_that_was_stopped_is_continued_so_that_it_can_handle_the_signal_or_drain() {
+    for (steps, expected) in [("handle=TERM,5 ", 5), ("", 143)] {
+        let gpu = Gpu::start();
+        let tenant = gpu.shim(&format!("run --stop-timeout 50s -- tenant pid {steps}stand=40x5"));
+        let (status, log) = beside_neighbours(&gpu, tenant, |shim| {
+            let pid = shim.expect_number("pid ");
+            shim.expect_stdout("standing");
+            await_escrow(&gpu, shim);
+            signal(pid, Signal::SIGSTOP);
+            eventually("it has stopped", || is_stopped(pid));
+            shim.signal(Signal::SIGTERM);
+        });
+        assert_eq!(status, expected, "{log}");
+    }
 }

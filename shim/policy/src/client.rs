@@ -13,8 +13,8 @@ use crate::turn::Turn;
 pub const LONGEST_EXIT: Duration = Duration::from_millis(2500);
 /// An exit that took longer than this was waiting for queued work.
 const IDLE_EXIT: Duration = Duration::from_millis(150);
-/// Covers the one kernel that can be running after an exit that did not wait.
-const BRIEF_HOLD: Duration = Duration::from_millis(250);
+/// Covers the one kernel, of up to 1 s, that can be running after an exit that did not wait.
+const BRIEF_HOLD: Duration = Duration::from_millis(1100);
 
 pub struct Client {
     pub pid: Pid,
@@ -23,7 +23,7 @@ pub struct Client {
     pub step: Step,
     /// How it will have left, once that is known.
     pub fate: Option<Departure>,
-    /// Its agent has said that it is leaving undrained.
+    /// It was killed, or is otherwise known not to have waited for its work.
     pub left_work: bool,
     pub last_beat: Option<Instant>,
     /// The last beat, or the last change of its contexts.
@@ -57,13 +57,17 @@ pub enum Step {
 pub struct Hold {
     since: Instant,
     length: Duration,
-    pub had_queue: bool,
+    had_queue: bool,
 }
 
 impl Hold {
-    /// A workload that runs on may need the memory back, as for its next worker.
-    pub fn until(&self, workload_runs_on: bool) -> Instant {
-        let is_brief = workload_runs_on && !self.had_queue;
+    pub fn new(since: Instant, length: Duration, had_queue: bool) -> Option<Self> {
+        (!length.is_zero()).then_some(Self { since, length, had_queue })
+    }
+
+    /// A workload that runs on may need the memory back, and one that has succeeded is waited for.
+    pub fn until(&self, is_pressed: bool) -> Instant {
+        let is_brief = is_pressed && !self.had_queue;
         self.since + if is_brief { self.length.min(BRIEF_HOLD) } else { self.length }
     }
 }
@@ -186,6 +190,6 @@ impl Client {
         let may_have_work =
             self.departure() == Departure::Abrupt && self.state.escrow != Escrow::Pending;
         let had_queue = self.left_work || now - self.unlinked_at? > IDLE_EXIT;
-        (may_have_work && !length.is_zero()).then_some(Hold { since: now, length, had_queue })
+        Hold::new(now, length, had_queue).filter(|_| may_have_work)
     }
 }

@@ -15,12 +15,14 @@ use crate::turn::Turn;
 pub struct Clients {
     /// Until their processes have gone, which can be after their links have closed.
     pub present: BTreeMap<ClientId, Client>,
+    /// Those with no agent whose UVM descriptors the shim has.
+    pub agentless: BTreeMap<ClientId, Pid>,
     pub holds: BTreeMap<ClientId, Hold>,
 }
 
 impl Clients {
     pub fn ids(&self) -> impl Iterator<Item = ClientId> {
-        self.present.keys().chain(self.holds.keys()).copied()
+        self.present.keys().chain(self.agentless.keys()).chain(self.holds.keys()).copied()
     }
 
     pub fn any(&self, is_so: impl Fn(&Client) -> bool) -> bool {
@@ -52,10 +54,8 @@ impl Clients {
 
     pub fn notice_departures(&mut self, tree: &Tree, resident_probe: Option<Pid>, turn: &mut Turn) {
         let has_left = |client: &Client| {
-            let has_gone = |unlinked_at| {
-                !tree.processes.contains_key(&client.pid) || turn.now > unlinked_at + LONGEST_EXIT
-            };
-            client.unlinked_at.is_some_and(has_gone)
+            let has_gone = !tree.is_partial && !tree.processes.contains_key(&client.pid);
+            client.unlinked_at.is_some_and(|since| has_gone || turn.now > since + LONGEST_EXIT)
         };
         let departed: Vec<_> = self.present.extract_if(.., |_, client| has_left(client)).collect();
         for (id, client) in departed {
@@ -65,6 +65,11 @@ impl Clients {
             } else {
                 self.departed(id, &client, turn);
             }
+        }
+        let is_busy = |pid| tree.processes.get(&pid).map_or(tree.is_partial, |it| it.uses_gpu);
+        let gone: Vec<_> = self.agentless.extract_if(.., |_, pid| !is_busy(*pid)).collect();
+        for (id, pid) in gone {
+            self.hold(id, pid, Hold::new(turn.now, turn.rules.crash_hold, true), turn);
         }
     }
 
@@ -78,7 +83,11 @@ impl Clients {
         let since = client.asked_at.or(client.unlinked_at).unwrap_or(turn.now);
         *turn.counters.departures.entry(kind.name()).or_default() += 1;
         turn.note(Note::Departed { pid, kind, took: turn.now - since });
-        match client.hold(turn.rules.crash_hold, turn.now) {
+        self.hold(id, pid, client.hold(turn.rules.crash_hold, turn.now), turn);
+    }
+
+    fn hold(&mut self, id: ClientId, pid: Pid, hold: Option<Hold>, turn: &mut Turn) {
+        match hold {
             Some(hold) => {
                 turn.note(Note::Holding { pid, time: turn.rules.crash_hold });
                 self.holds.insert(id, hold);

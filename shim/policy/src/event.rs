@@ -46,6 +46,17 @@ pub enum Event {
     Unlinked {
         client: ClientId,
     },
+    /// The client was killed, or its exit could not wait for the GPU.
+    LeftWork {
+        client: ClientId,
+    },
+    /// The shim has taken the UVM descriptors of a client with no agent.
+    Held {
+        client: ClientId,
+        pid: Pid,
+    },
+    /// The shim has too few descriptors to cover this client.
+    NoRoom(Pid),
     WorkloadReady,
     WorkloadStatus(String),
     WorkloadStopping,
@@ -99,7 +110,7 @@ impl fmt::Display for Cause {
             Self::Command => f.write_str("asked by mps-shim stop"),
             Self::Directive(reason) => f.write_str(reason),
             Self::MainEnded => f.write_str("the main process ended"),
-            Self::Fault(code) => write!(f, "the GPU faulted with {code}"),
+            Self::Fault(code) => write!(f, "{} with {code}", code.event()),
             Self::Unprotected => f.write_str("a client is unprotected"),
             Self::OutsideMps => f.write_str("a client is outside MPS"),
         }
@@ -118,6 +129,8 @@ pub enum Note {
         reason: String,
     },
     NoAgent(Pid),
+    NoRoom(Pid),
+    PartialScan,
     OutsideMps(Pid),
     Limitation {
         pid: Pid,

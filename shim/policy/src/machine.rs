@@ -135,7 +135,9 @@ fn start(event: Event, turn: &mut Turn) -> Option<Phase> {
         Event::StopCommand | Event::StopDirective(_) => {
             turn.act(Action::Exit(Exit::Signal(libc::SIGTERM)))
         }
-        Event::Linked { client, .. } => turn.act(Action::Release(client)),
+        Event::Linked { client, .. } | Event::Held { client, .. } => {
+            turn.act(Action::Release(client))
+        }
         _ => {}
     }
     None

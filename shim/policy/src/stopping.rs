@@ -9,9 +9,10 @@ use nix::unistd::Pid;
 
 use crate::client::{LONGEST_EXIT, Step};
 use crate::event::{Action, Cause, Event, Note};
+use crate::freezer::Freezer;
 use crate::rules::{OnFault, Rules};
 use crate::timeline::Timeline;
-use crate::tree::Tree;
+use crate::tree::{Origin, Tree};
 use crate::turn::Turn;
 use crate::workload::{Main, Workload};
 
@@ -28,7 +29,7 @@ pub struct Stopping {
     /// Orphans from before the stop, known from the first scan. The main process may still need them.
     daemons: Option<BTreeSet<Pid>>,
     asked: BTreeSet<Pid>,
-    frozen: BTreeSet<Pid>,
+    freezer: Freezer,
     last_saw_client: Option<Instant>,
     is_overdue: bool,
 }
@@ -39,12 +40,12 @@ impl Stopping {
         if let Some(pid) = workload.resident_probe {
             turn.signal(pid, DISMISSAL);
         }
-        let (tree, daemons, asked, frozen, last_saw_client, is_overdue) = Default::default();
-        Self { workload, timeline, tree, daemons, asked, frozen, last_saw_client, is_overdue }
+        let (tree, daemons, asked, freezer, last_saw_client, is_overdue) = Default::default();
+        Self { workload, timeline, tree, daemons, asked, freezer, last_saw_client, is_overdue }
     }
 
     pub fn apply(&mut self, event: Event, turn: &mut Turn) {
-        let is_frozen = self.workload.main.pid().is_some_and(|main| self.frozen.contains(&main));
+        let is_frozen = self.workload.main.pid().is_some_and(|main| self.freezer.has(main));
         match (&event, &mut self.tree) {
             (&Event::ExtendTimeout(asked), _) => return self.timeline.extend(asked, turn),
             (Event::Signal(signal), _) if is_frozen && !turn.rules.stop_on.contains(signal) => {
@@ -67,20 +68,20 @@ impl Stopping {
         self.workload.end_poisoned_clients(Duration::ZERO, turn);
         let Workload { main, clients, .. } = &mut self.workload;
         let has_no_process = main.pid().is_none() && self.tree.as_ref().is_some_and(Tree::is_empty);
-        // A successful job is not kept waiting for workers that left an idle GPU by `_exit`.
         let succeeded = *main == Main::Ended(Exit::SUCCESS) && has_no_process;
         clients.notice_stalls(turn);
-        clients.release_holds(
-            |hold| is_overdue || now >= hold.until(false) || succeeded && !hold.had_queue,
-            turn,
-        );
-        if has_no_process && clients.present.is_empty() {
+        clients.release_holds(|hold| is_overdue || now >= hold.until(succeeded), turn);
+        if has_no_process && clients.present.is_empty() && clients.agentless.is_empty() {
             return clients.holds.is_empty().then(|| self.exit());
         }
         if is_overdue {
             return self.kill(turn);
         }
         let users = self.gpu_users(now);
+        self.freeze_defenceless(turn);
+        if let Some(tree) = &self.tree {
+            self.freezer.thaw(tree, self.timeline.signal, turn);
+        }
         self.ask(&users, turn);
         if is_late {
             self.drain(turn);
@@ -126,6 +127,17 @@ impl Stopping {
         self.last_saw_client.is_none_or(|seen| now >= seen + LINGER)
     }
 
+    /// A client with no agent and no hold would die of the stop signal with its work in flight,
+    /// whoever passes that on. In a stopped process the signal waits.
+    fn freeze_defenceless(&mut self, turn: &mut Turn) {
+        let (Some(tree), Some(signal)) = (&self.tree, self.timeline.signal) else { return };
+        let held = &self.workload.clients.agentless;
+        let is_held = |pid| !turn.rules.crash_hold.is_zero() && held.values().any(|&it| it == pid);
+        let mut clients = self.workload.without_agent(tree);
+        clients.retain(|&pid| tree.processes[&pid].dies_of(signal) && !is_held(pid));
+        clients.into_iter().for_each(|pid| self.freezer.freeze(pid, &[], turn));
+    }
+
     fn ask(&mut self, users: &BTreeSet<Pid>, turn: &mut Turn) {
         let Some(signal) = self.timeline.signal else { return };
         let mut is_arming = false;
@@ -144,7 +156,7 @@ impl Stopping {
             tree.processes.iter().filter(|(pid, top)| top.parent.is_none() && Some(**pid) != probe);
         let daemons = self.daemons.get_or_insert_with(|| tops.clone().map(|top| *top.0).collect());
         let is_late = turn.now >= self.timeline.drain_at;
-        if is_arming && !is_late {
+        if (is_arming || self.freezer.is_settling(tree, ARMING, turn.now)) && !is_late {
             return;
         }
 
@@ -153,7 +165,8 @@ impl Stopping {
             users.iter().flat_map(|&user| tree.lineage(user)).collect();
         let others = tops.filter(|(pid, top)| {
             let may_be_needed = main.is_some() && !is_late && daemons.contains(pid);
-            top.is_guest || !may_be_needed && (clients_have_gone || leads_to_a_client.contains(pid))
+            top.origin != Origin::Workload
+                || !may_be_needed && (clients_have_gone || leads_to_a_client.contains(pid))
         });
         for pid in main.into_iter().chain(others.map(|(pid, _)| *pid)) {
             if self.asked.insert(pid) {
@@ -179,16 +192,10 @@ impl Stopping {
             stuck.insert(client.pid);
         }
         for pid in stuck {
-            if !self.frozen.contains(&pid) {
-                turn.note(Note::Frozen(pid));
-            }
-            // Ancestors first: a job-control shell carries on, and may exit, when its child stops.
-            // One that is draining is spared, since its own threads are parked already.
+            // An ancestor that is draining is spared, since its own threads are parked already.
             let is_draining = |pid| clients.any(|client| client.pid == pid && client.is_draining());
-            let lineage: Vec<_> = tree.lineage(pid).filter(|&pid| !is_draining(pid)).collect();
-            for pid in lineage.into_iter().rev().filter(|&pid| self.frozen.insert(pid)) {
-                turn.signal(pid, libc::SIGSTOP);
-            }
+            let ancestors = tree.lineage(pid).skip(1).filter(|&pid| !is_draining(pid));
+            self.freezer.freeze(pid, &ancestors.collect::<Vec<_>>(), turn);
         }
     }
 

@@ -53,7 +53,7 @@ impl Timeline {
     /// Gives the workload `asked` from now, as far as `--max-stop-timeout` allows.
     pub fn extend(&mut self, asked: Duration, turn: &mut Turn) {
         if self.signal.is_none() {
-            return turn.note(Note::ExtensionRefused("the GPU has faulted"));
+            return turn.note(Note::ExtensionRefused("a client is poisoned"));
         }
         if turn.now >= self.drain_at {
             return turn.note(Note::ExtensionRefused("the drain has begun; ask earlier"));

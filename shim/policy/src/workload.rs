@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::Exit;
-use mps_shim_protocol::{ClientState, Code, Escrow, Report};
+use mps_shim_protocol::{Code, Report};
 use nix::unistd::Pid;
 
 use crate::agentless::Agentless;
 use crate::client::{Client, Step};
 use crate::clients::Clients;
 use crate::event::{Action, Cause, Event, Note};
-use crate::rules::{OnFault, OnUnprotected, Rules};
+use crate::rules::{OnFault, Rules};
 use crate::tree::Tree;
 use crate::turn::Turn;
 
@@ -19,13 +19,14 @@ pub struct Workload {
     pub began: Instant,
     pub main: Main,
     pub resident_probe: Option<Pid>,
-    mps_required: bool,
+    pub mps_required: bool,
     /// Overrides the workload's own status.
     pub verdict: Option<Exit>,
     pub fault: Option<Code>,
     pub is_innocent: bool,
     pub clients: Clients,
     pub agentless: Agentless,
+    pub has_had_partial_scan: bool,
     pub notified: Notified,
 }
 
@@ -63,6 +64,7 @@ impl Workload {
             is_innocent,
             clients,
             agentless,
+            has_had_partial_scan: false,
             notified,
         }
     }
@@ -89,13 +91,7 @@ impl Workload {
                     turn.note(Note::ProbeEnded(exit));
                 }
             }
-            Event::Scanned(tree) => {
-                self.clients.notice_departures(&tree, self.resident_probe, turn);
-                let found = self.agentless.inspect(self.without_agent(&tree), turn.now);
-                let causes =
-                    found.into_iter().map(|pid| self.unprotected(Note::NoAgent(pid), turn));
-                return causes.reduce(Option::or)?;
-            }
+            Event::Scanned(tree) => return self.scanned(&tree, is_stopping, turn),
             Event::GpuOpened => self.agentless.gpu_opened(turn.now),
             Event::Linked { client, pid, command } => {
                 turn.note(Note::Attached { pid, command: command.clone() });
@@ -117,8 +113,17 @@ impl Workload {
                 }
                 return self.client_changed(pid, &before, after, is_stopping, turn);
             }
+            Event::Unlinked { client } if self.clients.agentless.contains_key(&client) => {
+                self.agentless.inspect_by(turn.now)
+            }
             Event::Unlinked { client } => {
                 self.clients.present.get_mut(&client)?.unlinked_at = Some(turn.now)
+            }
+            Event::LeftWork { client } => self.clients.present.get_mut(&client)?.left_work = true,
+            Event::Held { client, pid } => drop(self.clients.agentless.insert(client, pid)),
+            Event::NoRoom(pid) => {
+                self.agentless.add_reported(pid, turn.now);
+                return self.unprotected(Note::NoRoom(pid), turn);
             }
             Event::WorkloadReady => self.notified.ready = true,
             Event::WorkloadStatus(text) => self.notified.status = Some(text),
@@ -174,58 +179,5 @@ impl Workload {
             |pid| self.clients.any(|client| client.pid == pid) || self.resident_probe == Some(pid);
         let users = tree.processes.iter().filter(|(_, process)| process.uses_gpu);
         users.map(|(pid, _)| *pid).filter(|&pid| !is_known(pid)).collect()
-    }
-
-    fn client_changed(
-        &mut self,
-        pid: Pid,
-        before: &ClientState,
-        after: ClientState,
-        is_stopping: bool,
-        turn: &mut Turn,
-    ) -> Option<Cause> {
-        let new_fault = after.fault.filter(|_| before.fault.is_none());
-        let mut cause = new_fault.and_then(|code| self.faulted(pid, code, turn));
-        if self.mps_required && after.under_mps == Some(false) && before.under_mps != Some(false) {
-            turn.note(Note::OutsideMps(pid));
-            if turn.rules.on_fault != OnFault::Report && !is_stopping {
-                self.verdict.get_or_insert(Exit::MpsUnavailable);
-                cause.get_or_insert(Cause::OutsideMps);
-            }
-        }
-        if before.escrow != after.escrow
-            && let Escrow::Failed(reason) = after.escrow
-        {
-            cause = cause.or(self.unprotected(Note::Unprotected { pid, reason }, turn));
-        }
-        cause
-    }
-
-    fn unprotected(&mut self, note: Note, turn: &mut Turn) -> Option<Cause> {
-        turn.note(note);
-        (turn.rules.on_unprotected == OnUnprotected::Exit).then(|| {
-            self.verdict.get_or_insert(Exit::WrongSettings);
-            Cause::Unprotected
-        })
-    }
-
-    fn faulted(&mut self, pid: Pid, code: Code, turn: &mut Turn) -> Option<Cause> {
-        turn.note(Note::Fault { pid, code });
-        if turn.rules.on_fault != OnFault::Clients || self.main == Main::Alive(pid) {
-            self.verdict = Some(Exit::GpuFault);
-        }
-        if self.fault.is_some() {
-            return None;
-        }
-        self.fault = Some(code);
-        *turn.counters.faults.entry(code).or_default() += 1;
-        if let (Some(signal), Some(main)) = (turn.rules.fault_signal, self.main.pid()) {
-            turn.signal(main, signal);
-        }
-        if turn.rules.on_fault == OnFault::Report {
-            turn.note(Note::KeepsGpuDown);
-        }
-        matches!(turn.rules.on_fault, OnFault::Exit | OnFault::Restart)
-            .then_some(Cause::Fault(code))
     }
 }

@@ -58,6 +58,7 @@ pub struct Passed {
     pub unprotected: Option<String>,
     /// The UVM device node that the probe had open.
     pub uvm_device: Option<PathBuf>,
+    pub driver_library: Option<PathBuf>,
     /// A cell's pipe directory, as the host's daemon named it.
     pub cell_directory: Option<String>,
 }
@@ -216,6 +217,7 @@ fn admit(survey: Survey) -> Passed {
         mps_required: true,
         unprotected: unprotected.first().map(ToString::to_string),
         uvm_device: survey.seen.uvm_descriptors.into_iter().next(),
+        driver_library: survey.seen.library.and_then(|library| library.path).map(Into::into),
         cell_directory: None,
     }
 }

@@ -43,9 +43,9 @@ impl Code {
     /// What has happened when a context gives this fatal code.
     pub fn event(self) -> &'static str {
         match self.0 {
-            710 => "a kernel's assertion failed",
+            710 => "a kernel failed",
             805 | 806 => "the MPS server was lost",
-            810 => "MPS terminated a client",
+            810 => "MPS ended the context",
             _ => "the GPU faulted",
         }
     }

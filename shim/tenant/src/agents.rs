@@ -1,106 +1,108 @@
-//! The links to the agents, and the descriptors held for them.
+//! Takes in the tenant's clients: those whose agents call, and those that are found to have none.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use mps_shim_linux::packet::{self, Packet};
+use mps_shim_linux::pidfd::Pidfd;
+use mps_shim_linux::{inherited, packet};
 use mps_shim_policy::{ClientId, Event};
-use mps_shim_protocol::{MAX_FRAME, Order, Report, Timing, decode, encode};
+use mps_shim_protocol::{Order, Timing};
 use nix::sys::socket::sockopt::PeerCredentials;
-use nix::sys::socket::{Backlog, MsgFlags, SockFlag, SockType, accept4, getsockopt, listen, send};
+use nix::sys::socket::{Backlog, SockFlag, SockType, accept4, getsockopt, listen};
 use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::task::{JoinHandle, spawn_local};
+use tokio::task::spawn_local;
 
-use super::input::{Input, Inputs};
-use super::sockets;
-use super::tenant::Tenant;
+use crate::input::{Input, Inputs};
+use crate::link::Link;
+use crate::sockets;
+use crate::tenant::Tenant;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// Its socket, its pidfd and two for UVM.
+const DESCRIPTORS_A_CLIENT: u64 = 4;
+/// For the shim's other sockets, and so that a stop can always read `/proc`.
+const SPARE_DESCRIPTORS: u64 = 16;
 
 pub struct Agents {
     welcome: Order,
-    links: HashMap<ClientId, Link>,
+    links: BTreeMap<ClientId, Link>,
+    most_links: u64,
     admitted: u64,
-}
-
-struct Link {
-    pid: Pid,
-    socket: Rc<AsyncFd<OwnedFd>>,
-    reader: JoinHandle<()>,
-    /// The client's UVM descriptors. While they are open its GPU page tables stay, dead or alive.
-    held: Arc<[OwnedFd]>,
 }
 
 impl Agents {
     /// Also gives the value of the link variable.
     pub fn listen(timing: Timing, inputs: Inputs) -> io::Result<(Self, String)> {
+        let limit = inherited::raise_descriptor_limit()?;
         let (listener, name) = sockets::bound("agents", SockType::SeqPacket)?;
+        let free = limit.saturating_sub(listener.as_raw_fd() as u64 + SPARE_DESCRIPTORS);
         listen(&listener, Backlog::MAXCONN)?;
         spawn_local(accept_all(packet::watched(listener)?, inputs));
         let key = sockets::unguessable();
         let variable = format!("{name}:{key}");
-        Ok((
-            Self { welcome: Order::Welcome { key, timing }, links: HashMap::new(), admitted: 0 },
-            variable,
-        ))
+        let (welcome, most_links) = (Order::Welcome { key, timing }, free / DESCRIPTORS_A_CLIENT);
+        Ok((Self { welcome, links: BTreeMap::new(), most_links, admitted: 0 }, variable))
     }
 
     /// Welcomes the tenant's own processes, and hangs up on any other.
     pub fn admit(&mut self, socket: OwnedFd, tenant: &Tenant) -> Option<Event> {
         let pid = Pid::from_raw(getsockopt(&socket, PeerCredentials).ok()?.pid());
-        let command = tenant.processes.borrow_mut().find(pid)?.command();
-        let socket = Rc::new(packet::watched(socket).ok()?);
-        self.admitted += 1;
-        let client = ClientId(self.admitted);
-        let reader = spawn_local(relay(client, socket.clone(), tenant.inputs.clone()));
-        self.links.insert(client, Link { pid, socket, reader, held: Arc::default() });
-        self.tell(client, &self.welcome);
+        let entry = tenant.processes.borrow_mut().admit(pid)?;
+        let (Some(client), Ok(socket)) = (self.next_id(), packet::watched(socket)) else {
+            return Some(Event::NoRoom(pid));
+        };
+        let process = Pidfd::open(pid).ok();
+        let link = Link::new(client, (pid, entry), Some(socket), process, tenant.inputs.clone());
+        link.tell(&self.welcome);
+        self.links.insert(client, link);
         tracing::debug!(pid = pid.as_raw(), "an agent connected");
-        Some(Event::Linked { client, pid, command })
+        Some(Event::Linked { client, pid, command: entry.command() })
     }
 
-    pub fn read(&mut self, client: ClientId, packet: Packet, tenant: &Tenant) -> Option<Event> {
-        let link = self.links.get_mut(&client)?;
-        let report = decode(&packet.bytes).inspect_err(|error| {
-            tracing::error!(
-                pid = link.pid.as_raw(),
-                reason = error.to_string(),
-                "ignored a message from an agent"
-            );
-        });
-        let report = report.ok()?;
-        match report {
-            Report::Descriptors => {
-                link.held = packet.descriptors.into();
-                tenant.registration.attached(link.pid, Arc::downgrade(&link.held));
-            }
-            Report::Beat { latency } => tenant.beat_seconds.observe(latency.as_secs_f64()),
-            _ => {}
+    /// Takes the UVM descriptors of a client with no agent, where the shim is allowed to.
+    pub fn hold(&mut self, pid: Pid, tenant: &Tenant) -> Option<Event> {
+        if self.links.values().any(|link| link.pid == pid) {
+            return None;
         }
-        Some(Event::Reported { client, report })
+        let (client, process) = (self.next_id()?, Pidfd::open(pid).ok()?);
+        let entry = tenant.processes.borrow_mut().find(pid)?;
+        let numbers = entry.uvm_descriptors().ok()?.filter(|numbers| !numbers.is_empty())?;
+        let uvm = numbers.into_iter().map(|it| process.copy(it).ok()).collect::<Option<_>>()?;
+        let link = Link::new(client, (pid, entry), None, Some(process), tenant.inputs.clone());
+        self.links.entry(client).or_insert(link).hold(uvm, tenant);
+        Some(Event::Held { client, pid })
     }
 
-    /// An order that does not arrive goes unanswered, and the policy has a deadline for that.
+    pub fn has_agent(&self, pid: Pid) -> bool {
+        self.links.values().any(|link| link.pid == pid && link.has_agent())
+    }
+
+    pub fn read(&mut self, client: ClientId, tenant: &Tenant) -> Vec<Event> {
+        self.links.get_mut(&client).map(|link| link.read(tenant)).unwrap_or_default()
+    }
+
+    /// From the links that are open, or from those that have closed.
+    pub fn read_all(&mut self, open: bool, tenant: &Tenant) -> Vec<Event> {
+        let links = self.links.values_mut().filter(|link| link.is_open() == open);
+        links.flat_map(|link| link.read(tenant)).collect()
+    }
+
     pub fn tell(&self, client: ClientId, order: &Order) {
-        if let (Some(link), Ok(packet)) =
-            (self.links.get(&client), encode(order, &mut [0; MAX_FRAME]))
-        {
-            let _ = send(link.socket.as_raw_fd(), packet, MsgFlags::MSG_NOSIGNAL);
-        }
+        self.links.get(&client).inspect(|link| link.tell(order));
     }
 
     pub fn release(&mut self, client: ClientId) {
-        let Some(Link { reader, held, .. }) = self.links.remove(&client) else { return };
-        reader.abort();
-        // The last close tears the page tables down, which can wait for the driver.
-        // With no room for a thread, they are closed right here.
-        let _ = std::thread::Builder::new().spawn(move || drop(held));
+        self.links.remove(&client).into_iter().for_each(Link::release);
+    }
+
+    /// `None` if there are not the descriptors for another client.
+    fn next_id(&mut self) -> Option<ClientId> {
+        self.admitted += 1;
+        ((self.links.len() as u64) < self.most_links).then_some(ClientId(self.admitted))
     }
 }
 
@@ -114,18 +116,5 @@ async fn accept_all(listener: AsyncFd<OwnedFd>, inputs: Inputs) {
             Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
         }
         tokio::task::yield_now().await;
-    }
-}
-
-async fn relay(client: ClientId, socket: Rc<AsyncFd<OwnedFd>>, inputs: Inputs) {
-    loop {
-        match sockets::receive(&socket, MAX_FRAME).await {
-            Ok(packet) if !packet.bytes.is_empty() => {
-                drop(inputs.send(Input::FromAgent(client, packet)))
-            }
-            // The agent died with an order unread. Its last reports are still in our queue.
-            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
-            Ok(_) | Err(_) => return drop(inputs.send(Input::Event(Event::Unlinked { client }))),
-        }
     }
 }

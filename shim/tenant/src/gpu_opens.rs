@@ -2,7 +2,8 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
 
 use mps_shim_linux::packet;
 use mps_shim_policy::Event;
@@ -12,9 +13,17 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use super::input::{Input, Inputs};
 
-pub fn watch(uvm_device: Option<PathBuf>, inputs: Inputs) -> JoinHandle<()> {
+pub fn watch(
+    uvm_device: Option<PathBuf>,
+    driver: Option<PathBuf>,
+    inputs: Inputs,
+) -> JoinHandle<()> {
     let device = uvm_device.unwrap_or_else(|| "/dev/nvidia-uvm".into());
-    let opens = device.exists().then(|| opens_of(&device).and_then(packet::watched)).transpose();
+    // Only a device node is sure to be the one that every client opens. They all load the driver.
+    let is_node = device.metadata().is_ok_and(|found| found.file_type().is_char_device());
+    let mut files: Vec<_> = driver.filter(|_| !is_node).into_iter().chain([device]).collect();
+    files.retain(|file| file.exists());
+    let opens = (!files.is_empty()).then(|| opens_of(&files).and_then(packet::watched)).transpose();
     let opens = opens.unwrap_or_else(|error| {
         tracing::warn!(%error, "a process that uses the GPU with no agent will be noticed only on a stop; raise fs.inotify.max_user_instances");
         None
@@ -28,8 +37,9 @@ pub fn watch(uvm_device: Option<PathBuf>, inputs: Inputs) -> JoinHandle<()> {
     })
 }
 
-fn opens_of(device: &Path) -> io::Result<OwnedFd> {
+fn opens_of(files: &[PathBuf]) -> io::Result<OwnedFd> {
     let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
-    inotify.add_watch(device, AddWatchFlags::IN_OPEN)?;
+    let watches = files.iter().map(|file| inotify.add_watch(file, AddWatchFlags::IN_OPEN));
+    watches.reduce(Result::or).transpose()?;
     Ok(inotify.into())
 }

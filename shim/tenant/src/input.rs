@@ -12,7 +12,8 @@ pub enum Input {
     Signal(i32),
     GateDone(Result<Passed, Failure>),
     AgentConnected(OwnedFd),
-    FromAgent(ClientId, Packet),
+    /// Its link has something to read, or its process has ended.
+    FromClient(ClientId),
     FromWorkload(Packet),
 }
 

@@ -4,9 +4,11 @@
 #![forbid(unsafe_code)]
 
 mod agents;
+mod entry;
 mod gpu_opens;
 mod identity;
 mod input;
+mod link;
 mod messages;
 mod metrics;
 pub mod notify;

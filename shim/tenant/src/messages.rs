@@ -59,6 +59,13 @@ pub fn write(note: Note) {
             pid = pid.as_raw(),
             "client is unprotected: it has no agent; let CUDA_INJECTION64_PATH and MPS_SHIM_LINK reach it unchanged"
         ),
+        Note::NoRoom(pid) => warn!(
+            pid = pid.as_raw(),
+            "client is unprotected: the shim is out of descriptors; raise its hard limit on open files (ulimit -Hn)"
+        ),
+        Note::PartialScan => warn!(
+            "cannot read all of /proc, so a client may be missed; raise the shim's limits on open files and memory"
+        ),
         Note::OutsideMps(pid) => error!(
             pid = pid.as_raw(),
             "client is outside MPS, where no limit applies; run mps-shim doctor with its environment"
@@ -69,7 +76,9 @@ pub fn write(note: Note) {
         Note::Fault { pid, code } => error!(
             pid = pid.as_raw(),
             code = code.0,
-            "the GPU faulted under this client: {code}; any tenant may have caused it"
+            "{} under this client: {code}; {}",
+            code.event(),
+            code.cause()
         ),
         Note::KeepsGpuDown => warn!(
             "--on-fault report leaves poisoned clients running, which keeps the GPU down for every tenant"
@@ -102,10 +111,7 @@ pub fn write(note: Note) {
         Note::CannotDrain { pid, obstacle } => {
             warn!(pid = pid.as_raw(), "client cannot be drained: {obstacle}")
         }
-        Note::Frozen(pid) => warn!(
-            pid = pid.as_raw(),
-            "client frozen until the deadline, so that its queue runs dry"
-        ),
+        Note::Frozen(pid) => warn!(pid = pid.as_raw(), "client frozen, so that its queue runs dry"),
         Note::Deadline { unsafe_clients } if unsafe_clients.is_empty() => {
             warn!("the stop timeout has run out; killing what is left")
         }

@@ -1,27 +1,23 @@
 //! Finds the tenant's processes in `/proc`, which may be that of an outer pid namespace.
 
-use std::collections::HashMap;
-use std::os::unix::ffi::OsStrExt;
-use std::{fs, iter};
+use std::collections::BTreeMap;
+use std::{fs, io, iter};
 
 use mps_shim_linux::procfs::{self, Stat};
-use mps_shim_policy::{Process, Tree};
-use mps_shim_protocol::DeviceNode;
+use mps_shim_policy::{Origin, Process, Tree};
 use nix::unistd::{Pid, getpid};
 
+use crate::entry::Entry;
 use crate::reap;
 
-const COMMAND_CHARACTERS: usize = 200;
-
-/// A process's number in `/proc`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Entry(i32);
+/// Every live process in `/proc`.
+type Table = BTreeMap<Entry, Stat>;
 
 struct Member {
     pid: Pid,
     entry: Entry,
     parent: Option<Pid>,
-    is_guest: bool,
+    origin: Origin,
 }
 
 /// The shim's descendants, and its guests with theirs.
@@ -29,29 +25,35 @@ pub struct Processes {
     own: Entry,
     /// How many pid namespaces below `/proc`'s the shim is.
     depth: usize,
+    /// The end of PID 1 kills every process in its namespace, so each of them is its concern.
+    is_init: bool,
     /// With start times, against the reuse of a pid.
-    guests: Vec<(Entry, u64)>,
+    guests: BTreeMap<Entry, (u64, Origin)>,
 }
 
 impl Processes {
     pub fn new() -> Self {
-        let pids = Entry::pids("self");
-        let own = Entry(pids.first().copied().unwrap_or(getpid().as_raw()));
-        Self { own, depth: pids.len().saturating_sub(1), guests: Vec::new() }
+        let (pid, pids) = (getpid().as_raw(), pids_in("/proc/self/status"));
+        let own = Entry(pids.first().copied().unwrap_or(pid));
+        let depth = pids.len().saturating_sub(1);
+        Self { own, depth, is_init: pid == 1, guests: BTreeMap::new() }
     }
 
-    /// False if there is no such process.
-    pub fn adopt(&mut self, pid: Pid) -> bool {
-        let namespace = |entry: Entry| fs::read_link(format!("/proc/{}/ns/pid", entry.0)).ok();
+    /// Takes in a process of this pid namespace.
+    pub fn adopt(&mut self, pid: Pid, origin: Origin) -> Option<Entry> {
         let entry = match self.depth {
-            0 => Some(Entry(pid.as_raw())),
-            _ => Entry::all().find(|&entry| {
-                self.pid_of(entry) == Some(pid) && namespace(entry) == namespace(self.own)
-            }),
+            0 => Entry(pid.as_raw()),
+            _ => procfs::all()
+                .map(Entry)
+                .find(|&entry| self.pid_of(entry) == Some(pid) && self.is_in_namespace(entry))?,
         };
-        let guest = entry.and_then(|entry| Some((entry, entry.stat()?.started)));
-        self.guests.extend(guest);
-        guest.is_some()
+        self.guests.insert(entry, (entry.stat()?.started, origin));
+        Some(entry)
+    }
+
+    /// For a process whose agent has called. PID 1 takes any that it can see.
+    pub fn admit(&mut self, pid: Pid) -> Option<Entry> {
+        self.find(pid).or_else(|| self.is_init.then(|| self.adopt(pid, Origin::Outside))?)
     }
 
     pub fn find(&mut self, pid: Pid) -> Option<Entry> {
@@ -62,83 +64,109 @@ impl Processes {
         if self.depth == 0 && ancestors.any(|ancestor| ancestor == self.own) {
             return Some(Entry(pid.as_raw()));
         }
-        self.members().into_iter().find(|member| member.pid == pid).map(|member| member.entry)
+        let members = self.members(&table().0);
+        members.into_iter().find(|member| member.pid == pid).map(|member| member.entry)
     }
 
     pub fn pids(&mut self) -> impl Iterator<Item = Pid> + use<> {
-        self.members().into_iter().map(|member| member.pid)
+        self.members(&table().0).into_iter().map(|member| member.pid)
     }
 
-    pub fn tree(&mut self) -> Tree {
+    pub fn tree(&mut self, has_agent: impl Fn(Pid) -> bool) -> Tree {
         let has_children = reap::has_children();
-        let members =
-            if has_children || !self.guests.is_empty() { self.members() } else { Vec::new() };
-        let process = |Member { pid, entry, parent, is_guest }| {
-            (pid, Process { parent, is_guest, uses_gpu: entry.uses_gpu() })
+        if !has_children && !self.is_init && self.guests.is_empty() {
+            return Tree::default();
+        }
+        let (table, is_partial) = table();
+        if !is_partial {
+            self.guests.retain(|entry, _| table.contains_key(entry));
+        }
+        if self.is_init {
+            self.adopt_outside_clients(&table);
+        }
+        let process = |Member { pid, entry, parent, origin }| {
+            let stat = &table[&entry];
+            let mut process =
+                Process { parent, origin, is_stopped: stat.is_stopped, ..Process::default() };
+            process.uses_gpu = has_agent(pid) || entry.uses_gpu(stat);
+            if process.uses_gpu && !has_agent(pid) {
+                (process.handled, process.pending) = entry.signals();
+                process.is_outside_mps = entry.is_outside_mps();
+            }
+            (pid, process)
         };
-        Tree { processes: members.into_iter().map(process).collect(), has_children }
+        let processes = self.members(&table).into_iter().map(process).collect();
+        Tree { processes, has_children, is_partial }
+    }
+
+    /// Only clients: a shell or a health check that `docker exec` started must not hold up a stop.
+    fn adopt_outside_clients(&mut self, table: &Table) {
+        for (&entry, stat) in table {
+            let parent = |entry: &Entry| Some(Entry(table.get(entry)?.parent));
+            let mut lineage = iter::successors(Some(entry), parent).take(table.len());
+            if !lineage.any(|above| above == self.own || self.guests.contains_key(&above))
+                && self.is_in_namespace(entry)
+                && entry.uses_gpu(stat)
+            {
+                self.guests.insert(entry, (stat.started, Origin::Outside));
+            }
+        }
     }
 
     /// Parents come before their children.
-    fn members(&mut self) -> Vec<Member> {
-        self.guests.retain(|(entry, started)| {
-            entry.stat().is_some_and(|stat| stat.started == *started && !stat.has_ended)
-        });
-        let is_guest = |entry| self.guests.iter().any(|guest| guest.0 == entry);
-        let mut children: HashMap<Entry, Vec<Entry>> = HashMap::new();
-        for entry in Entry::all() {
-            if let Some(stat) = entry.stat().filter(|stat| !stat.has_ended) {
-                children.entry(Entry(stat.parent)).or_default().push(entry);
-            }
+    fn members(&self, table: &Table) -> Vec<Member> {
+        let mut children: BTreeMap<Entry, Vec<Entry>> = BTreeMap::new();
+        for (&entry, stat) in table {
+            children.entry(Entry(stat.parent)).or_default().push(entry);
         }
+        let guests = self.guests.iter().filter(|(entry, (started, _))| {
+            table.get(entry).is_some_and(|stat| stat.started == *started)
+        });
+        // The guests come last, so that one that is a descendant too counts as a descendant.
+        let mut pending: Vec<_> = guests.rev().map(|(&it, guest)| (it, None, guest.1)).collect();
+        let own = children.remove(&self.own).into_iter().flatten();
+        pending.extend(own.map(|entry| (entry, None, Origin::Workload)));
 
         let mut members: Vec<Member> = Vec::new();
-        // The guests come last, so that one that is a descendant too counts as a descendant.
-        let mut pending: Vec<_> = self.guests.iter().map(|guest| (guest.0, None)).collect();
-        pending.extend(children.remove(&self.own).into_iter().flatten().map(|entry| (entry, None)));
-        while let Some((entry, parent)) = pending.pop() {
-            let is_guest = parent.is_none() && is_guest(entry);
-            let is_known = is_guest && members.iter().any(|member| member.entry == entry);
+        while let Some((entry, parent, origin)) = pending.pop() {
+            let is_known = origin != Origin::Workload && members.iter().any(|it| it.entry == entry);
             let Some(pid) = self.pid_of(entry).filter(|_| !is_known) else { continue };
-            members.push(Member { pid, entry, parent, is_guest });
-            pending.extend(
-                children.remove(&entry).into_iter().flatten().map(|child| (child, Some(pid))),
-            );
+            members.push(Member { pid, entry, parent, origin });
+            let below = children.remove(&entry).into_iter().flatten();
+            pending.extend(below.map(|child| (child, Some(pid), origin)));
         }
         members
     }
 
+    fn is_in_namespace(&self, entry: Entry) -> bool {
+        let namespace = |entry: Entry| fs::read_link(entry.path("ns/pid")).ok();
+        self.depth == 0 || namespace(entry) == namespace(self.own)
+    }
+
     fn pid_of(&self, entry: Entry) -> Option<Pid> {
-        let pid = if self.depth == 0 { entry.0 } else { *Entry::pids(entry.0).get(self.depth)? };
+        let pid = match self.depth {
+            0 => entry.0,
+            depth => *pids_in(&entry.path("status")).get(depth)?,
+        };
         Some(Pid::from_raw(pid))
     }
 }
 
-impl Entry {
-    fn all() -> impl Iterator<Item = Self> {
-        procfs::all().map(Self)
-    }
+/// A process's pids, from `/proc`'s namespace inward.
+fn pids_in(status: &str) -> Vec<i32> {
+    procfs::numbers(status, "NSpid:").unwrap_or_default()
+}
 
-    /// A process's pids, from `/proc`'s namespace inward.
-    fn pids(name: impl std::fmt::Display) -> Vec<i32> {
-        procfs::numbers(&format!("/proc/{name}/status"), "NSpid:").unwrap_or_default()
-    }
-
-    fn stat(self) -> Option<Stat> {
-        Stat::of(self.0)
-    }
-
-    fn uses_gpu(self) -> bool {
-        let descriptors =
-            fs::read_dir(format!("/proc/{}/fd", self.0)).into_iter().flatten().flatten();
-        descriptors
-            .filter_map(|descriptor| fs::read_link(descriptor.path()).ok())
-            .any(|target| DeviceNode::of(target.as_os_str().as_bytes()) == Some(DeviceNode::Uvm))
-    }
-
-    pub fn command(self) -> String {
-        let line = fs::read(format!("/proc/{}/cmdline", self.0)).unwrap_or_default();
-        let line = String::from_utf8_lossy(&line);
-        line.trim_end_matches('\0').replace('\0', " ").chars().take(COMMAND_CHARACTERS).collect()
-    }
+/// Also gives whether a shortage, as of descriptors, has kept some process out of it.
+fn table() -> (Table, bool) {
+    let mut is_partial = false;
+    // A process that `hidepid` shuts us out of is none that we could signal either.
+    let mut note = |error: &io::Error| {
+        is_partial |=
+            !procfs::shows_absence(error) && error.kind() != io::ErrorKind::PermissionDenied
+    };
+    let all = procfs::numbered("/proc").inspect_err(&mut note).unwrap_or_default();
+    let read = |pid| Some((Entry(pid), Stat::read(pid).inspect_err(&mut note).ok()?));
+    let table = all.into_iter().filter_map(read).filter(|(_, stat)| !stat.has_ended).collect();
+    (table, is_partial)
 }

@@ -25,7 +25,7 @@ pub fn catch(inputs: Inputs) -> io::Result<()> {
     [Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGXFSZ]
         .into_iter()
         .try_for_each(mps_shim_linux::signal::ignore)?;
-    SigSet::empty().thread_set_mask()?;
+    mps_shim_linux::inherited::release_signals(Some(SigSet::empty()));
     tokio::task::spawn_local(async move {
         while let Some(signal) = signals.next().await {
             let _ = inputs.send(Input::Signal(signal));

@@ -57,10 +57,19 @@ impl Supervisor {
             self.take(input)?;
         }
         if self.tenant.machine.borrow().wants_scan(Instant::now()) {
-            let tree = self.tenant.processes.borrow_mut().tree();
-            self.decide(Event::Scanned(tree))?;
+            self.scan()?;
         }
         Continue(())
+    }
+
+    fn scan(&mut self) -> Flow {
+        let (agents, tenant) = (&mut self.agents, &self.tenant);
+        let tree = tenant.processes.borrow_mut().tree(|pid| agents.has_agent(pid));
+        // After the scan, so that it is known how each client that is missing from it has ended.
+        let mut events = agents.read_all(false, tenant);
+        let clients = tree.processes.iter().filter(|(_, process)| process.uses_gpu);
+        events.extend(clients.filter_map(|(&pid, _)| agents.hold(pid, tenant)));
+        events.into_iter().chain([Event::Scanned(tree)]).try_for_each(|event| self.decide(event))
     }
 
     fn take(&mut self, input: Input) -> Flow {
@@ -87,9 +96,7 @@ impl Supervisor {
             Input::AgentConnected(socket) => {
                 Vec::from_iter(self.agents.admit(socket, &self.tenant))
             }
-            Input::FromAgent(client, packet) => {
-                Vec::from_iter(self.agents.read(client, packet, &self.tenant))
-            }
+            Input::FromClient(client) => self.agents.read(client, &self.tenant),
             Input::FromWorkload(packet) => notify::read(&packet, &self.tenant),
         };
         events.into_iter().try_for_each(|event| self.decide(event))
@@ -142,8 +149,9 @@ impl Supervisor {
         if let Some(reason) = passed.unprotected {
             accept_unprotected(self.on_unprotected, &reason)?;
         }
-        self.gpu_opens
-            .get_or_insert_with(|| gpu_opens::watch(passed.uvm_device, self.tenant.inputs.clone()));
+        self.gpu_opens.get_or_insert_with(|| {
+            gpu_opens::watch(passed.uvm_device, passed.driver_library, self.tenant.inputs.clone())
+        });
         let resident_probe =
             self.wants_resident_probe.then(|| launcher.resident_probe()).transpose().map_err(
                 |error| {
@@ -167,7 +175,8 @@ impl Supervisor {
             return Vec::new();
         }
         let machine = self.tenant.machine.borrow();
-        let job = machine.main_process().filter(|_| machine.is_running());
+        let main = machine.main_process();
+        let job = main.filter(|_| machine.is_running());
         let events = reap::changes().filter_map(|(pid, change)| match change {
             Change::Ended(exit) => Some(Event::Reaped { pid, exit }),
             Change::Stopped { signal } => {
@@ -175,7 +184,11 @@ impl Supervisor {
                 None
             }
         });
-        events.collect()
+        let ends: Vec<_> = events.collect();
+        // A fault that was reported before the main process ended must be heard before its end.
+        let is_main = |end: &Event| matches!(end, &Event::Reaped { pid, .. } if Some(pid) == main);
+        let reports = ends.iter().any(is_main).then(|| self.agents.read_all(true, &self.tenant));
+        reports.into_iter().flatten().chain(ends).collect()
     }
 
     fn kill_all(&self) {

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::time::Instant;
 
 use mps_shim_linux::User;
-use mps_shim_policy::{Event, Machine};
+use mps_shim_policy::{Event, Machine, Origin};
 use mps_shim_protocol::status::Status;
 use mps_shim_protocol::status::tenant::Snapshot;
 use mps_shim_serve::Subject;
@@ -69,7 +69,7 @@ impl Subject for Tenant {
         if !self.machine.borrow().is_running() {
             return Err("the workload is starting or stopping; try again when it runs".into());
         }
-        if !self.processes.borrow_mut().adopt(pid) {
+        if self.processes.borrow_mut().adopt(pid, Origin::Exec).is_none() {
             return Err("the shim cannot see this process in /proc; run as the shim's user".into());
         }
         let text = |value: &OsString| value.to_string_lossy().into_owned();

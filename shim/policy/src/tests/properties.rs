@@ -120,7 +120,7 @@ proptest! {
     fn every_link_is_released_once(script in script()) {
         let mut open = BTreeSet::new();
         for moment in play(&script).moments {
-            if let Event::Linked { client, .. } = moment.event {
+            if let Event::Linked { client, .. } | Event::Held { client, .. } = moment.event {
                 open.insert(client);
             }
             for action in moment.actions {
@@ -146,7 +146,12 @@ proptest! {
             }
             for (pid, _) in moment.signals().filter(|&(_, signal)| signal == libc::SIGSTOP) {
                 still.insert(pid);
-                prop_assert!(moment.tree.lineage(pid).all(|above| still.contains(&above)), "{pid}");
+                // A client with no agent is frozen alone, so that the others can still be asked.
+                let process = moment.tree.processes.get(&pid);
+                let is_agentless = process.is_some_and(|process| process.uses_gpu)
+                    && !moment.links.values().any(|&linked| linked == pid);
+                let mut lineage = moment.tree.lineage(pid);
+                prop_assert!(is_agentless || lineage.all(|above| still.contains(&above)), "{pid}");
             }
         }
     }

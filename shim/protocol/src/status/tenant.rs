@@ -74,7 +74,7 @@ pub struct Client {
 
 impl Snapshot {
     pub fn live(&self) -> Result<(), String> {
-        self.fault.map_or(Ok(()), |code| Err(format!("the GPU faulted: {code}")))
+        self.fault.map_or(Ok(()), |code| Err(format!("{}: {code}", code.event())))
     }
 
     pub fn ready(&self) -> Result<(), String> {

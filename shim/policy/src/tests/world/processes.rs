@@ -10,14 +10,13 @@ use nix::unistd::Pid;
 use super::{Due, PROBE, World};
 use crate::tests::script::{Deed, Drain, STOP_SIGNALS, Temper};
 use crate::{ClientId, Event};
-use crate::{Process, Tree};
+use crate::{Origin, Process, Tree};
 
 pub struct Member {
     process: Process,
     temper: Temper,
     link: Option<ClientId>,
     state: ClientState,
-    is_frozen: bool,
     is_dying: bool,
 }
 
@@ -29,12 +28,12 @@ impl Member {
             gpus: vec![Gpu("GPU-0".into())],
             fault: None,
         };
-        let process = Process { parent, is_guest: false, uses_gpu: false };
-        Self { process, temper, link: None, state, is_frozen: false, is_dying: false }
+        let process = Process { parent, ..Process::default() };
+        Self { process, temper, link: None, state, is_dying: false }
     }
 
     fn runs(&self) -> bool {
-        !self.is_frozen && !self.is_dying
+        !self.process.is_stopped && !self.is_dying
     }
 }
 
@@ -42,14 +41,15 @@ impl World {
     pub(super) fn tree(&self) -> Tree {
         Tree {
             processes: self.members.iter().map(|(pid, member)| (*pid, member.process)).collect(),
-            has_children: self.members.values().any(|member| !member.process.is_guest),
+            has_children: self.members.values().any(|it| it.process.origin == Origin::Workload),
+            is_partial: false,
         }
     }
 
     /// One with no parent is a guest.
     pub(super) fn spawn(&mut self, parent: Option<Pid>, temper: Temper) {
         let mut member = Member::new(parent, temper);
-        member.process.is_guest = parent.is_none();
+        member.process.origin = if parent.is_none() { Origin::Exec } else { Origin::Workload };
         self.serial += 1;
         self.members.insert(Pid::from_raw(self.serial), member);
     }
@@ -79,6 +79,10 @@ impl World {
             Deed::OpenGpuWithoutAgent => {
                 (self.member(pid).process.uses_gpu, self.has_had_stranger) = (true, true);
                 self.inbox.push_back(Event::GpuOpened);
+                if who % 2 == 1 {
+                    self.serial += 1;
+                    self.inbox.push_back(Event::Held { client: ClientId(self.serial as u64), pid });
+                }
             }
             Deed::Crash => self.die(pid, Exit::Signal(libc::SIGSEGV)),
             Deed::Exit => {
@@ -99,7 +103,14 @@ impl World {
 
     pub(super) fn signal(&mut self, pid: Pid, signal: i32) {
         let Some(member) = self.members.get_mut(&pid) else { return };
-        member.is_frozen |= signal == libc::SIGSTOP;
+        let process = &mut member.process;
+        process.is_stopped =
+            signal == libc::SIGSTOP || process.is_stopped && signal != libc::SIGCONT;
+        if process.is_stopped && STOP_SIGNALS.contains(&signal) {
+            process.pending.0 |= 1 << (signal - 1);
+        } else if signal == libc::SIGCONT && process.pending.0 != 0 {
+            return self.die(pid, Exit::Signal(libc::SIGTERM));
+        }
         match member.temper.obeys_after {
             _ if signal == libc::SIGKILL || (pid, signal) == (PROBE, DISMISSAL) => {
                 self.die(pid, Exit::Signal(libc::SIGKILL))
@@ -138,12 +149,12 @@ impl World {
             }
             Due::Report(..) | Due::Obey(_) => {}
             Due::End(pid, exit) => {
-                let Process { parent, is_guest, .. } = self.member(pid).process;
+                let Process { parent, origin, .. } = self.member(pid).process;
                 self.members.remove(&pid);
                 for member in self.members.values_mut() {
                     member.process.parent.take_if(|parent| *parent == pid);
                 }
-                if parent.is_none() && !is_guest {
+                if parent.is_none() && origin == Origin::Workload {
                     self.inbox.push_back(Event::Reaped { pid, exit });
                 }
             }

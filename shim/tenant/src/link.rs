@@ -1,0 +1,150 @@
+//! The supervisor's end of one client: its agent's socket, its process, and its UVM descriptors.
+
+use std::io::ErrorKind::{ConnectionReset, WouldBlock};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::future::OptionFuture;
+use mps_shim_linux::packet::{self, Packet};
+use mps_shim_linux::pidfd::Pidfd;
+use mps_shim_policy::{ClientId, Event};
+use mps_shim_protocol::{MAX_FRAME, Order, Report, decode, encode};
+use nix::sys::socket::{MsgFlags, send};
+use nix::unistd::Pid;
+use tokio::io::unix::AsyncFd;
+use tokio::task::{JoinHandle, spawn_local};
+
+use crate::entry::Entry;
+use crate::input::{Input, Inputs};
+use crate::tenant::Tenant;
+
+/// More than a socket can queue, so that a sender that never pauses cannot hold up the loop.
+const PACKETS_AT_ONCE: usize = 1024;
+
+pub struct Link {
+    pub pid: Pid,
+    id: ClientId,
+    entry: Entry,
+    /// `None` for a client with no agent.
+    socket: Option<Rc<AsyncFd<OwnedFd>>>,
+    /// `None` before Linux 5.3.
+    process: Option<Rc<Pidfd>>,
+    is_open: bool,
+    watcher: JoinHandle<()>,
+    /// While these are open the client's GPU page tables stay, dead or alive.
+    held: Arc<[OwnedFd]>,
+}
+
+impl Link {
+    pub fn new(
+        id: ClientId,
+        (pid, entry): (Pid, Entry),
+        socket: Option<AsyncFd<OwnedFd>>,
+        process: Option<Pidfd>,
+        inputs: Inputs,
+    ) -> Self {
+        let (socket, process) = (socket.map(Rc::new), process.map(Rc::new));
+        let watcher = spawn_local(watch(id, socket.clone(), process.clone(), inputs));
+        Self { pid, id, entry, socket, process, is_open: true, watcher, held: Arc::default() }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub fn has_agent(&self) -> bool {
+        self.is_open && self.socket.is_some()
+    }
+
+    pub fn hold(&mut self, uvm: Vec<OwnedFd>, tenant: &Tenant) {
+        self.held = uvm.into();
+        tenant.registration.attached(self.pid, Arc::downgrade(&self.held));
+    }
+
+    /// An order that does not arrive goes unanswered, and the policy has a deadline for that.
+    pub fn tell(&self, order: &Order) {
+        if let (Some(socket), Ok(packet)) = (&self.socket, encode(order, &mut [0; MAX_FRAME])) {
+            let _ = send(socket.as_raw_fd(), packet, MsgFlags::MSG_NOSIGNAL);
+        }
+    }
+
+    /// All that has happened since the last call.
+    pub fn read(&mut self, tenant: &Tenant) -> Vec<Event> {
+        let (client, mut events) = (self.id, Vec::new());
+        let has_ended = self.process.as_ref().is_some_and(|process| process.has_ended());
+        for _ in 0..if self.is_open { PACKETS_AT_ONCE } else { 0 } {
+            let received = self.socket.as_ref().map(|it| packet::receive(it.get_ref(), MAX_FRAME));
+            match received.unwrap_or(Err(WouldBlock.into())) {
+                Ok(packet) if !packet.bytes.is_empty() => events.extend(self.hear(packet, tenant)),
+                // The agent died with an order unread. Its last reports are still in our queue.
+                Err(error) if error.kind() == ConnectionReset => {}
+                Err(error) if error.kind() == WouldBlock && !has_ended => break,
+                last => {
+                    // A child of a raw `clone` has the socket. It has the driver's descriptors too,
+                    // and so the exit did not wait for the queue.
+                    events.extend(last.is_err().then_some(Event::LeftWork { client }));
+                    events.push(Event::Unlinked { client });
+                    self.is_open = false;
+                    break;
+                }
+            }
+        }
+        events.extend((!self.is_open && self.was_killed()).then_some(Event::LeftWork { client }));
+        events
+    }
+
+    /// `/proc` tells until it is reaped, and its pidfd from then on.
+    fn was_killed(&self) -> bool {
+        self.entry.stat().is_some_and(|stat| stat.was_killed)
+            || self.process.as_ref().is_some_and(|process| process.was_killed())
+    }
+
+    fn hear(&mut self, packet: Packet, tenant: &Tenant) -> Option<Event> {
+        let report = decode(&packet.bytes).inspect_err(|error| {
+            let (pid, reason) = (self.pid.as_raw(), error.to_string());
+            tracing::error!(pid, reason, "ignored a message from an agent");
+        });
+        let report = report.ok()?;
+        match report {
+            Report::Descriptors if packet.lost_descriptors => return Some(Event::NoRoom(self.pid)),
+            Report::Descriptors => self.hold(packet.descriptors, tenant),
+            Report::Beat { latency } => tenant.beat_seconds.observe(latency.as_secs_f64()),
+            _ => {}
+        }
+        Some(Event::Reported { client: self.id, report })
+    }
+
+    pub fn release(self) {
+        self.watcher.abort();
+        // The last close tears the page tables down, which can wait for the driver.
+        // With no room for a thread, they are closed right here.
+        let held = self.held;
+        let _ = std::thread::Builder::new().spawn(move || drop(held));
+    }
+}
+
+/// Only wakes the loop, which reads for itself so that it can put reports before an exit.
+async fn watch(
+    client: ClientId,
+    socket: Option<Rc<AsyncFd<OwnedFd>>>,
+    process: Option<Rc<Pidfd>>,
+    inputs: Inputs,
+) {
+    let reports = async {
+        while let Some(Ok(mut ready)) =
+            OptionFuture::from(socket.as_ref().map(|it| it.readable())).await
+        {
+            let _ = inputs.send(Input::FromClient(client));
+            if ready.ready().is_read_closed() {
+                return;
+            }
+            ready.clear_ready();
+        }
+    };
+    let end = async {
+        OptionFuture::from(process.as_ref().map(|process| process.ended())).await;
+        let _ = inputs.send(Input::FromClient(client));
+    };
+    tokio::join!(reports, end);
+}
