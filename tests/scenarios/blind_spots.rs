@@ -1,8 +1,9 @@
 //! What the shim cannot see, it does not take for absent.
 
+use std::fs;
 use std::process::Command;
 
-use mps_shim_tests::{Gpu, Signal, Spawn, eventually, in_pid_namespace, is_alive, signal, wrapped};
+use mps_shim_tests::{Gpu, Signal, Spawn, eventually, is_alive, signal, wrapped};
 
 use crate::departures::{await_escrow, beside_neighbours, ends_by_itself};
 use crate::faults::fault;
@@ -18,29 +19,22 @@ fn an_exit_with_no_free_descriptor_and_a_hidden_context_is_held() {
 }
 
 #[test]
-fn a_child_forked_with_no_free_descriptor_does_not_defeat_the_escrow() {
+fn a_child_forked_with_no_free_descriptor_still_drops_the_driver_s() {
     let gpu = Gpu::start();
-    let shim = gpu.shim("run -- tenant open wait use-up-fds fork stand=50x5");
-    beside_neighbours(&gpu, in_pid_namespace(&shim), |container| {
-        container.expect_stdout("waiting");
-        let link = format!("/proc/{}/fd", mps_shim_tests::children(container.child())[0]);
-        let sockets = || {
-            let links = std::fs::read_dir(&link).unwrap().flatten();
-            let targets = links.filter_map(|link| std::fs::read_link(link.path()).ok());
-            targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
-        };
-        eventually("it has the server's socket, the link and the escrow", || sockets() == 3);
-        container.send("go");
-        container.expect_stdout("child running");
-        container.expect_stdout("standing");
-        signal(container.child(), Signal::SIGKILL);
-    });
+    let shim = gpu.shim("run -- tenant open wait use-up-fds fork idle").start();
+    await_escrow(&gpu, &shim);
+    shim.send("go");
+    shim.expect_stdout("child running");
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", shim.expect_number("forked "))).unwrap();
+    for target in descriptors.map(|it| fs::read_link(it.unwrap().path()).unwrap()) {
+        assert!(!target.to_string_lossy().contains("dev/nvidia"), "{target:?}");
+    }
 }
 
 #[test]
 fn a_thread_whose_argument_points_into_the_driver_is_parked() {
     let gpu = Gpu::start();
-    let shim = gpu.shim("run --stop-timeout 50s -- tenant open lookalike=stand=40x10 idle");
+    let shim = gpu.shim("run --stop-timeout 50s -- tenant open lookalike=stand=4x200 idle");
     let (status, log) = beside_neighbours(&gpu, shim, |shim| {
         shim.expect_stdout("standing");
         await_escrow(&gpu, shim);

@@ -64,8 +64,8 @@ fn a_hold_ends_at_the_deadline() {
 }
 
 #[test]
-fn a_successful_job_waits_only_for_a_worker_that_left_a_queue() {
-    for (dying_takes, held_for) in [(0, 0), (1000, 3000)] {
+fn a_successful_job_waits_briefly_unless_a_worker_left_a_queue() {
+    for (dying_takes, held_for) in [(0, 1100), (1000, 3000)] {
         let worker = Temper { dying_takes: ms(dying_takes), ..Temper::default() };
         let deeds = [(0, Deed::Fork(worker)), (1, Deed::Attach), (1, Deed::Crash)];
         let mut world = tenant(rules(), Temper::default(), &deeds);

@@ -111,6 +111,9 @@ impl World {
             if self.machine.wants_scan(self.now) {
                 self.inbox.push_back(Event::Scanned(self.tree()));
                 self.deliver();
+                if self.is_over {
+                    return;
+                }
             }
             let wake = self.machine.next_wake(self.now);
             let is_idle =
