@@ -22,6 +22,7 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Supervise a workload
     Run(Box<run::Args>),
@@ -69,9 +70,15 @@ impl Verb {
 }
 
 pub fn parse() -> Result<Verb, Failure> {
-    let command = Cli::command().mut_subcommands(|verb| verb.mut_args(ignore_empty_variable));
-    match command.try_get_matches_from(arguments()).and_then(|found| Cli::from_arg_matches(&found))
-    {
+    let arguments = arguments();
+    // Only the verb that is run has its options built.
+    let command = Cli::command().mut_subcommands(|mut verb| {
+        if arguments.get(1).is_some_and(|name| name == verb.get_name()) {
+            verb.build();
+        }
+        verb.mut_args(ignore_empty_variable)
+    });
+    match command.try_get_matches_from(arguments).and_then(|found| Cli::from_arg_matches(&found)) {
         Ok(cli) => Ok(cli.verb),
         Err(error) if error.use_stderr() => {
             let text = error.to_string();

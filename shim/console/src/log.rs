@@ -1,14 +1,17 @@
-//! The log on standard error. A thread writes it, so that a reader who stops reading stalls nothing.
+//! The log on standard error. From the first line that might block, a thread writes it, so that a
+//! reader who stops reading stalls nothing.
 //!
 //! Text from a user or a workload goes in a string field, which both formats quote and escape.
 
-use std::io::{self, Write};
+use std::io::{self, IoSlice, Write};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 use std::{fmt, thread};
 
 use clap::ValueEnum;
+use rustix::io::{ReadWriteFlags, pwritev2};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::FmtContext;
 use tracing_subscriber::fmt::format::{FormatEvent, FormatFields, Writer};
@@ -20,6 +23,7 @@ use crate::values::choice;
 const BACKLOG_LINES: usize = 512;
 const LAST_FLUSH: Duration = Duration::from_millis(200);
 
+static BACKLOG: OnceLock<SyncSender<Entry>> = OnceLock::new();
 static DROPPED: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(clap::Args, Clone, Copy)]
@@ -51,22 +55,16 @@ enum Level {
 }
 
 /// Flushes the log when dropped, within a bound.
-pub struct Log(Queue);
+pub struct Log(());
 
-#[derive(Clone)]
-struct Queue(SyncSender<Entry>);
+struct Stderr;
 
 enum Entry {
     Line(Vec<u8>),
     Flush(SyncSender<()>),
 }
 
-pub fn start(options: Options) -> io::Result<Log> {
-    let (sender, entries) = mpsc::sync_channel(BACKLOG_LINES);
-    thread::Builder::new().name("log".into()).spawn(move || entries.iter().for_each(write))?;
-
-    let queue = Queue(sender);
-    let log = Log(queue.clone());
+pub fn start(options: Options) -> Log {
     let level = match options.log_level {
         Level::Off => LevelFilter::OFF,
         Level::Error => LevelFilter::ERROR,
@@ -74,13 +72,19 @@ pub fn start(options: Options) -> io::Result<Log> {
         Level::Info => LevelFilter::INFO,
         Level::Debug => LevelFilter::DEBUG,
     };
-    let builder =
-        tracing_subscriber::fmt().with_max_level(level).with_writer(move || queue.clone());
+    let builder = tracing_subscriber::fmt().with_max_level(level).with_writer(|| Stderr);
     match options.log_format {
         Format::Text => builder.event_format(Text).init(),
         Format::Json => builder.json().flatten_event(true).with_target(false).init(),
     }
-    Ok(log)
+    Log(())
+}
+
+fn start_thread() -> SyncSender<Entry> {
+    let (sender, entries) = mpsc::sync_channel(BACKLOG_LINES);
+    // With no room for a thread the log is lost, which must not end the workload.
+    let _ = thread::Builder::new().name("log".into()).spawn(move || entries.iter().for_each(write));
+    sender
 }
 
 fn write(entry: Entry) {
@@ -95,9 +99,16 @@ fn write(entry: Entry) {
     }
 }
 
-impl Write for Queue {
+impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.0.try_send(Entry::Line(line.to_vec())).is_err() {
+        // An offset of -1 is the file's own.
+        if BACKLOG.get().is_none()
+            && let Ok(written @ 1..) =
+                pwritev2(io::stderr(), &[IoSlice::new(line)], u64::MAX, ReadWriteFlags::NOWAIT)
+        {
+            return Ok(written);
+        }
+        if BACKLOG.get_or_init(start_thread).try_send(Entry::Line(line.to_vec())).is_err() {
             DROPPED.fetch_add(1, Relaxed);
         }
         Ok(line.len())
@@ -111,7 +122,7 @@ impl Write for Queue {
 impl Drop for Log {
     fn drop(&mut self) {
         let (done, flushed) = mpsc::sync_channel(0);
-        if self.0.0.try_send(Entry::Flush(done)).is_ok() {
+        if BACKLOG.get().is_some_and(|backlog| backlog.try_send(Entry::Flush(done)).is_ok()) {
             let _ = flushed.recv_timeout(LAST_FLUSH);
         }
     }

@@ -10,6 +10,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let _log = log::start(args.log)?;
+    let _log = log::start(args.log);
     super::block_on(mps_shim_host::serve(args.options))
 }

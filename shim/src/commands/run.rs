@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let _log = log::start(args.log)?;
+    let _log = log::start(args.log);
     // Through the log, which keeps its format and cannot block.
     Ok(super::block_on(mps_shim_tenant::run(args.settings, args.command)).unwrap_or_else(
         |failure| {

@@ -6,7 +6,7 @@ use mps_shim_protocol::status::tenant::{Client, Snapshot, State};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
@@ -19,7 +19,8 @@ pub struct Metrics<'a> {
 }
 
 pub fn beat_histogram() -> Histogram {
-    Histogram::new(exponential_buckets(50e-6, 4.0, 10))
+    // Not `exponential_buckets`, whose `powf` would have every shim load libm.
+    Histogram::new((0..10).map(|step| 50e-6 * f64::from(1 << (2 * step))))
 }
 
 impl Metrics<'_> {
