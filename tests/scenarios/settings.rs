@@ -61,3 +61,17 @@ fn the_json_log_is_json_throughout() {
         run.stderr.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!((run.status, &lines.last().unwrap()["level"]), (127, &"ERROR".into()));
 }
+
+/// A verb's options are built late, when a doc comment on their struct would replace its summary.
+#[test]
+fn each_verb_s_help_begins_with_its_summary() {
+    let gpu = no_gpu();
+    let help = gpu.shim("--help").env("COLUMNS", "300").finish().stdout;
+    let verbs = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let verbs: Vec<_> = verbs.map_while(|line| line.trim().split_once(' ')).collect();
+    assert!(verbs.len() > 10, "{help}");
+    for (verb, summary) in verbs.into_iter().filter(|(verb, _)| *verb != "help") {
+        let own = gpu.shim(&format!("{verb} -h")).env("COLUMNS", "300").finish().stdout;
+        assert!(own.starts_with(summary.trim()), "{verb}: {own}");
+    }
+}

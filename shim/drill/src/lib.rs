@@ -8,6 +8,7 @@ pub mod client;
 mod health;
 mod load;
 mod process;
+mod progress;
 mod report;
 mod session;
 mod table;
@@ -20,12 +21,12 @@ mod worker;
 use std::iter::repeat_n;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_console::values::Brief;
 use serde::Serialize;
 
 use self::load::LONGEST_QUEUE_TO_KILL;
+use self::progress::Progress;
 use self::report::Row;
 use self::session::Session;
 
@@ -109,14 +110,11 @@ pub async fn perform(plan: &Plan, report: &mut Report) -> Result<(), Failure> {
     }
 
     let trials = plan.trials(&report.ways_to_try());
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left: {msg}")?;
-    let progress = ProgressBar::new(trials.len() as u64)
-        .with_style(style)
-        .with_finish(ProgressFinish::AndClear);
+    let progress = Progress::start(trials.len());
     for &trial in &trials {
         let side = if trial.protected { "with" } else { "without" };
         let label = format!("{}, {side} the shim", trial.way.label());
-        progress.set_message(label.clone());
+        progress.show(trial.number, &label);
         let departure = session.run(trial, trials.get(trial.number + 1).copied()).await?;
         let is_failure = departure.hurt && plan.method == Method::Witness;
         report.record(trial.way, trial.protected, departure);
@@ -128,7 +126,6 @@ pub async fn perform(plan: &Plan, report: &mut Report) -> Result<(), Failure> {
             );
             return Err(Failure::new(Exit::MpsUnavailable, message));
         }
-        progress.inc(1);
     }
     Ok(())
 }

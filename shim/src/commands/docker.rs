@@ -12,7 +12,7 @@ use mps_shim_deploy::{Error, Image, Run, Wiring};
 
 use crate::commands::block_on;
 
-/// These stand before `run`, so they cannot collide with any of Docker's.
+// These stand before `run`, so they cannot collide with any of Docker's.
 #[derive(clap::Args)]
 #[command(after_help = "Give the container's shim its settings as variables: \
                         `run -e MPS_SHIM_ON_FAULT=restart …`.")]
