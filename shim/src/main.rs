@@ -8,15 +8,19 @@ use std::process::ExitCode;
 
 use mps_shim_console::exit::Failure;
 use mps_shim_linux::inherited;
+use nix::sys::signal::SigSet;
 
 use crate::cli::Verb;
 
 fn main() -> ExitCode {
     inherited::hold_signals();
     let outcome = cli::parse().and_then(|verb| {
-        // These two get theirs from `commands::block_on`, once their handlers are in place.
-        if !matches!(verb, Verb::Run(_) | Verb::Daemon(_)) {
-            inherited::release_signals(None);
+        match verb {
+            // These get theirs once their handlers are in place: see `commands::block_on`.
+            Verb::Run(_) | Verb::Daemon(_) => {}
+            // Its supervisor's mask is no fit one for the driver.
+            Verb::Probe(_) => inherited::release_signals(Some(SigSet::empty())),
+            _ => inherited::release_signals(None),
         }
         verb.run()
     });

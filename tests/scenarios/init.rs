@@ -170,8 +170,14 @@ fn a_stop_signal_is_not_lost_while_pid_1_starts() {
     for (words, status) in [("run -- tenant idle", 143), (&daemon, 0)].repeat(5) {
         let container = in_pid_namespace(&place.shim(words)).start();
         let children = format!("/proc/{0}/task/{0}/children", container.pid());
-        // The log's thread starts well before the handlers do. A look that comes late proves less.
-        let has_begun = |pid: &i32| fs::read_dir(format!("/proc/{pid}/task")).unwrap().count() > 1;
+        // The first sign that `main` runs. A look that comes late only proves less.
+        let has_begun = |pid: &i32| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+            let is_untouched = status.contains("SigBlk:\t0000000000000000")
+                && status.contains("Threads:\t1\n")
+                && !status.contains("S (sleeping)");
+            status.starts_with("Name:\tmps-shim") && !is_untouched
+        };
         let shim = loop {
             assert!(container.is_running());
             let pid = fs::read_to_string(&children).unwrap().trim().parse().ok();

@@ -37,6 +37,7 @@ mod init;
 mod negotiation;
 mod nomad;
 mod notebooks;
+mod ordinary;
 mod settings;
 mod soak;
 mod stale_handles;

@@ -23,6 +23,7 @@ struct Watched {
 struct Watch {
     driver: Driver,
     gpus: Vec<Watched>,
+    memory_limit: Option<String>,
     state: ClientState,
     /// What the supervisor knows, and on which connection it was told.
     told: Option<(u32, ClientState)>,
@@ -30,12 +31,13 @@ struct Watch {
     has_seen_a_context: bool,
 }
 
-pub fn run(driver: Driver) {
+pub fn run(driver: Driver, memory_limit: Option<String>) {
     // Returns with the workload's own call, when the UVM descriptors are open and no context exists.
     let _ = driver.init();
     let mut watch = Watch {
         driver,
         gpus: Vec::new(),
+        memory_limit,
         state: ClientState::default(),
         told: None,
         has_told_of_no_beat: false,
@@ -185,6 +187,10 @@ impl Watch {
             let uvm = escrow::uvm_descriptors();
             if !uvm.is_ok_and(|uvm| link::send_with(&Report::Descriptors, &uvm)) {
                 link::send(&Report::Limitation(NO_HOLD.into()));
+            }
+            if self.state.under_mps != Some(false) {
+                let gpus = self.gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect();
+                link::send(&Report::MemoryLimit { text: self.memory_limit.clone(), gpus });
             }
             if !self.driver.can_record_contexts() {
                 link::send(&Report::Limitation(NO_CONTEXT_EVENTS.into()));

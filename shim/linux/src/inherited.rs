@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::{mem, ptr};
 
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
@@ -13,12 +13,12 @@ use nix::sys::signal::SigSet;
 
 struct Inherited {
     mask: SigSet,
-    /// Bit N is for signal N + 1.
-    ignored: u64,
     closed: [bool; 3],
 }
 
 static INHERITED: OnceLock<Inherited> = OnceLock::new();
+/// Of the signals whose actions the shim changes, those that were ignored. Bit N is for N + 1.
+static IGNORED: AtomicU64 = AtomicU64::new(0);
 static SIGNALS_ARE_HELD: AtomicBool = AtomicBool::new(false);
 /// The soft and the hard limit, if the shim has raised its own.
 static DESCRIPTOR_LIMITS: OnceLock<(u64, u64)> = OnceLock::new();
@@ -29,18 +29,23 @@ static DESCRIPTOR_LIMITS: OnceLock<(u64, u64)> = OnceLock::new();
 static BEFORE_MAIN: extern "C" fn() = record;
 
 extern "C" fn record() {
+    remember_action(libc::SIGPIPE);
+    INHERITED.get_or_init(|| Inherited {
+        mask: SigSet::thread_get_mask().unwrap_or(SigSet::empty()),
+        // SAFETY: only asks whether the number is open.
+        closed: [0, 1, 2].map(|number| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0),
+    });
+}
+
+/// Call this before giving the signal a handler.
+pub fn remember_action(signal: i32) {
     // SAFETY: all zeroes is a valid `sigaction`, and the pointer is to a live local.
-    let is_ignored = |signal| unsafe {
+    let is_ignored = unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         libc::sigaction(signal, ptr::null(), &mut action) == 0
             && action.sa_sigaction == libc::SIG_IGN
     };
-    INHERITED.get_or_init(|| Inherited {
-        mask: SigSet::thread_get_mask().unwrap_or(SigSet::empty()),
-        ignored: (0..64).filter(|bit| is_ignored(bit + 1)).map(|bit| 1 << bit).sum(),
-        // SAFETY: only asks whether the number is open.
-        closed: [0, 1, 2].map(|number| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0),
-    });
+    IGNORED.fetch_or(u64::from(is_ignored) << (signal - 1), Relaxed);
 }
 
 /// PID 1 loses any signal that finds it with no handler, but one that is blocked stays pending.
@@ -68,13 +73,13 @@ pub fn restore_in(command: &mut Command, terminal: Option<RawFd>) {
     let restore = move || {
         // SAFETY: these calls take no pointer, and the child owns every descriptor that it has.
         unsafe {
-            // While SIGTTOU is still ignored.
+            // While SIGTTOU is still blocked.
             if let Some(terminal) = terminal {
                 libc::tcsetpgrp(terminal, libc::getpid());
             }
-            for bit in 0..64 {
-                let is_ignored = inherited.ignored >> bit & 1 == 1;
-                libc::signal(bit + 1, if is_ignored { libc::SIG_IGN } else { libc::SIG_DFL });
+            // std restores SIGPIPE's default action, and `exec` that of each signal with a handler.
+            for bit in (0..64).filter(|bit| IGNORED.load(Relaxed) >> bit & 1 == 1) {
+                libc::signal(bit + 1, libc::SIG_IGN);
             }
             for (number, _) in (0..).zip(inherited.closed).filter(|&(_, closed)| closed) {
                 libc::close(number);

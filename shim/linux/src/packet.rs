@@ -53,7 +53,7 @@ pub fn receive(socket: &OwnedFd, limit: usize) -> io::Result<Packet> {
     }
 }
 
-pub fn watched(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` owns it.
+pub fn watched<T: AsRawFd + Into<OwnedFd>>(descriptor: T) -> io::Result<AsyncFd<T>> {
+    // SAFETY: an owned descriptor stays open, and the same, for as long as the `AsyncFd` owns it.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
 }

@@ -57,7 +57,9 @@ pub fn has_ended(pid: Pid) -> bool {
 }
 
 pub struct Stat {
+    pub name: String,
     pub parent: i32,
+    pub group: i32,
     pub started: u64,
     /// A thread-group leader is a zombie while its last thread is still closing descriptors.
     pub has_ended: bool,
@@ -80,13 +82,16 @@ impl Stat {
 
     pub fn parse(line: &[u8]) -> Option<Self> {
         // The name, in parentheses, may hold anything.
-        let after_name = line.rsplit(|&byte| byte == b')').next()?;
+        let (head, after_name) = line.split_at(line.iter().rposition(|&byte| byte == b')')? + 1);
+        let name = head[..head.len() - 1].splitn(2, |&byte| byte == b'(').nth(1)?;
         let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_whitespace().collect();
         let (started, flags): (u64, i64) = (fields.get(19)?.parse().ok()?, fields[6].parse().ok()?);
         let has = |flag: i32| flags & i64::from(flag) != 0;
         let status = fields.get(49).and_then(|status| status.parse().ok());
         Some(Self {
+            name: String::from_utf8_lossy(name).into_owned(),
             parent: fields[1].parse().ok()?,
+            group: fields[2].parse().ok()?,
             started,
             is_stopped: fields[0] == "T",
             is_bare_fork: has(libc::PF_FORKNOEXEC) && fields[17] == "1",

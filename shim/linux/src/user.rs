@@ -1,6 +1,13 @@
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+#![allow(unsafe_code)]
 
+use std::env;
+use std::ffi::CString;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command};
+
+use nix::sys::stat::fstat;
 use nix::unistd::{self, Gid, Group, Uid};
 
 /// The value of `--user`.
@@ -8,6 +15,8 @@ use nix::unistd::{self, Gid, Group, Uid};
 pub struct User {
     pub uid: Uid,
     pub gid: Gid,
+    /// No group was given, so the user has all that `/etc/group` lists.
+    has_own_groups: bool,
 }
 
 impl User {
@@ -32,12 +41,42 @@ impl User {
                 .map_or(Gid::from_raw(uid.as_raw()), |entry| entry.gid),
             None => Group::from_name(group).ok().flatten().ok_or_else(|| unknown(group))?.gid,
         };
-        Ok(Self { uid, gid })
+        Ok(Self { uid, gid, has_own_groups: group.is_empty() })
     }
 
-    /// Also drops supplementary groups, where this process may.
+    /// As `docker run --user` does, with the user's supplementary groups and `HOME`.
     pub fn apply(self, command: &mut Command) {
-        command.uid(self.uid.as_raw()).gid(self.gid.as_raw());
+        let entry_of = |uid| unistd::User::from_uid(uid).ok().flatten();
+        let (entry, own) = (entry_of(self.uid), unistd::geteuid());
+        let name = entry.as_ref().and_then(|entry| CString::new(&*entry.name).ok());
+        let groups = name.filter(|_| self.has_own_groups);
+        let groups = groups.and_then(|name| unistd::getgrouplist(&name, self.gid).ok());
+        let groups = groups.unwrap_or_default();
+
+        // The runtime has set it to the shim's own, unless the image or its user chose another.
+        let home = env::var_os("HOME").filter(|home| !home.is_empty());
+        if self.uid != own && home.is_none_or(|it| entry_of(own).is_some_and(|own| own.dir == it)) {
+            command.env("HOME", entry.map_or("/".into(), |entry| entry.dir));
+        }
+        let change = move || {
+            // Only root may, and not in every user namespace.
+            let _ = unistd::setgroups(&groups);
+            Ok(unistd::setgid(self.gid).and_then(|()| unistd::setuid(self.uid))?)
+        };
+        // SAFETY: the closure makes only async-signal-safe calls, and does not allocate.
+        unsafe { command.pre_exec(change) };
+    }
+
+    /// Lets the user open `/dev/stdout` and the like. A file, or a terminal that is not a
+    /// container's own, belongs to someone else and stays so.
+    pub fn take_over_standard_streams(self) {
+        for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+            let is_pipe = fstat(stream).is_ok_and(|it| it.st_mode & libc::S_IFMT == libc::S_IFIFO);
+            if is_pipe || process::id() == 1 && stream.is_terminal() {
+                // Without `CAP_CHOWN` the user can still use the descriptor itself.
+                let _ = unistd::fchown(stream, Some(self.uid), None);
+            }
+        }
     }
 }
 

@@ -121,7 +121,11 @@ impl Client {
                 self.fate = Some(if of_signal { Departure::Drained } else { Departure::Exited });
             }
             Report::Leaving { drained: false, .. } => self.left_work = true,
-            Report::Descriptors | Report::Armed | Report::Parked | Report::Quiet { .. } => {}
+            Report::Descriptors
+            | Report::MemoryLimit { .. }
+            | Report::Armed
+            | Report::Parked
+            | Report::Quiet { .. } => {}
         }
     }
 

@@ -171,6 +171,8 @@ impl Stopping {
         for pid in main.into_iter().chain(others.map(|(pid, _)| *pid)) {
             if self.asked.insert(pid) {
                 turn.signal(pid, signal);
+                let told = tree.processes.iter().filter(|(_, it)| it.is_told_by_an_init);
+                self.asked.extend(told.map(|(pid, _)| *pid));
             }
         }
     }

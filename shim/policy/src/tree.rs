@@ -18,6 +18,8 @@ pub struct Process {
     pub parent: Option<Pid>,
     pub origin: Origin,
     pub is_stopped: bool,
+    /// In a process group to which an init below the shim passes signals on, as `tini -g` does.
+    pub is_told_by_an_init: bool,
     /// Has the GPU open, with or without an agent, or cannot be shown not to.
     pub uses_gpu: bool,
 

@@ -21,6 +21,7 @@ pub const INJECTION_VARIABLE: &str = "CUDA_INJECTION64_PATH";
 pub const NEXT_INJECTION_VARIABLE: &str = "MPS_SHIM_NEXT_INJECTION";
 /// `SOCKET:KEY`: the supervisor's abstract socket, and the key by which it proves itself there.
 pub const LINK_VARIABLE: &str = "MPS_SHIM_LINK";
+pub const MEMORY_LIMIT_VARIABLE: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
 /// Ends the resident probe as soon as it has attached. It queues nothing but heartbeats.
 pub const DISMISSAL: i32 = libc::SIGUSR1;
 

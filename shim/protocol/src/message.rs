@@ -34,6 +34,11 @@ pub enum Report {
     State(ClientState),
     /// Carries the process's UVM descriptors, for the supervisor to hold past a crash.
     Descriptors,
+    /// The limit in its environment when it called `cuInit`, and all the GPUs that it sees.
+    MemoryLimit {
+        text: Option<String>,
+        gpus: Vec<Gpu>,
+    },
     Beat {
         latency: Duration,
     },

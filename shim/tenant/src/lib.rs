@@ -7,6 +7,7 @@ mod agents;
 mod entry;
 mod gpu_opens;
 mod identity;
+mod inits;
 mod input;
 mod link;
 mod messages;

@@ -9,6 +9,7 @@ use futures_util::future::OptionFuture;
 use mps_shim_linux::packet::{self, Packet};
 use mps_shim_linux::pidfd::Pidfd;
 use mps_shim_policy::{ClientId, Event};
+use mps_shim_preflight::memory_limit;
 use mps_shim_protocol::{MAX_FRAME, Order, Report, decode, encode};
 use nix::sys::socket::{MsgFlags, send};
 use nix::unistd::Pid;
@@ -110,6 +111,12 @@ impl Link {
             Report::Descriptors if packet.lost_descriptors => return Some(Event::NoRoom(self.pid)),
             Report::Descriptors => self.hold(packet.descriptors, tenant),
             Report::Beat { latency } => tenant.beat_seconds.observe(latency.as_secs_f64()),
+            Report::MemoryLimit { ref text, ref gpus } => {
+                if let Some(reason) = memory_limit::complaint(text.as_deref(), gpus) {
+                    let pid = self.pid.as_raw();
+                    tracing::warn!(pid, reason, "client lacks the memory limit that was meant");
+                }
+            }
             _ => {}
         }
         Some(Event::Reported { client: self.id, report })

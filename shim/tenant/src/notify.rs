@@ -55,6 +55,7 @@ pub(crate) fn read(packet: &Packet, tenant: &Tenant) -> Vec<Event> {
         match &line {
             Ok(Event::WorkloadStatus(text)) => upward::send(&format!("STATUS={text}")),
             Ok(Event::WorkloadStopping) => upward::send("STOPPING=1"),
+            Ok(Event::WorkloadReady) if tenant.waits_for_ready => upward::send("READY=1"),
             Ok(_) => {}
             Err(error) => tracing::error!(
                 pid = sender.pid(),

@@ -1,14 +1,16 @@
 //! Finds the tenant's processes in `/proc`, which may be that of an outer pid namespace.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::{fs, io, iter};
 
 use mps_shim_linux::procfs::{self, Stat};
+use mps_shim_linux::signal;
 use mps_shim_policy::{Origin, Process, Tree};
-use nix::unistd::{Pid, getpid};
+use nix::errno::Errno;
+use nix::unistd::{Pid, Uid, getpid};
 
 use crate::entry::Entry;
-use crate::reap;
+use crate::{inits, messages, reap};
 
 /// Every live process in `/proc`.
 type Table = BTreeMap<Entry, Stat>;
@@ -29,6 +31,8 @@ pub struct Processes {
     is_init: bool,
     /// With start times, against the reuse of a pid.
     guests: BTreeMap<Entry, (u64, Origin)>,
+    /// Those that the log has said cannot be signalled.
+    out_of_reach: BTreeSet<Pid>,
 }
 
 impl Processes {
@@ -36,7 +40,13 @@ impl Processes {
         let (pid, pids) = (getpid().as_raw(), pids_in("/proc/self/status"));
         let own = Entry(pids.first().copied().unwrap_or(pid));
         let depth = pids.len().saturating_sub(1);
-        Self { own, depth, is_init: pid == 1, guests: BTreeMap::new() }
+        Self {
+            own,
+            depth,
+            is_init: pid == 1,
+            guests: BTreeMap::new(),
+            out_of_reach: BTreeSet::new(),
+        }
     }
 
     /// Takes in a process of this pid namespace.
@@ -72,6 +82,18 @@ impl Processes {
         self.members(&table().0).into_iter().map(|member| member.pid)
     }
 
+    pub fn signal(&mut self, pid: Pid, number: i32) {
+        if signal::send(pid, number) != Err(Errno::EPERM) {
+            return;
+        }
+        let Some(entry) = self.find(pid) else { return };
+        let uids = procfs::numbers(&entry.path("status"), "Uid:").unwrap_or_default();
+        let sent = uids.first().map(|&uid| signal::send_as(Uid::from_raw(uid), pid, number));
+        if sent == Some(Err(Errno::EPERM)) && self.out_of_reach.insert(pid) {
+            messages::may_not_signal(pid, number);
+        }
+    }
+
     pub fn tree(&mut self, has_agent: impl Fn(Pid) -> bool) -> Tree {
         let has_children = reap::has_children();
         if !has_children && !self.is_init && self.guests.is_empty() {
@@ -84,10 +106,16 @@ impl Processes {
         if self.is_init {
             self.adopt_outside_clients(&table);
         }
+        let members = self.members(&table);
+        let relays = |entry: &Entry| inits::signals_a_group(&table[entry].name, *entry);
+        let inits: Vec<_> = members.iter().map(|member| member.entry).filter(relays).collect();
+        let below_inits = table.values().filter(|stat| inits.contains(&Entry(stat.parent)));
+        let groups: Vec<_> = below_inits.map(|stat| stat.group).collect();
         let process = |Member { pid, entry, parent, origin }| {
             let stat = &table[&entry];
             let mut process =
                 Process { parent, origin, is_stopped: stat.is_stopped, ..Process::default() };
+            process.is_told_by_an_init = groups.contains(&stat.group) && !inits.contains(&entry);
             process.uses_gpu = has_agent(pid) || entry.uses_gpu(stat);
             if process.uses_gpu && !has_agent(pid) {
                 (process.handled, process.pending) = entry.signals();
@@ -95,7 +123,7 @@ impl Processes {
             }
             (pid, process)
         };
-        let processes = self.members(&table).into_iter().map(process).collect();
+        let processes = members.into_iter().map(process).collect();
         Tree { processes, has_children, is_partial }
     }
 

@@ -14,7 +14,7 @@ use mps_shim_protocol::host::cell_name;
 use mps_shim_serve::http;
 use nix::unistd::{getegid, geteuid};
 
-use crate::signals::is_catchable;
+use crate::signals::can_stop_on;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(9);
 /// Nomad kills after 5 s, and Docker after 10 s.
@@ -71,6 +71,9 @@ pub struct Settings {
     /// Keep a probe attached as a heartbeat, for contexts that the agent cannot watch
     #[arg(long, env = "MPS_SHIM_RESIDENT_PROBE", value_parser = values::switch)]
     pub resident_probe: bool,
+    /// The tenant is ready only once the workload has sent READY=1 through sd_notify
+    #[arg(long, env = "MPS_SHIM_WAIT_FOR_READY", value_parser = values::switch)]
+    pub wait_for_ready: bool,
     /// Run the probe and the workload as this user
     #[arg(long, env = "MPS_SHIM_USER", value_name = "UID[:GID]", value_parser = User::parse)]
     pub user: Option<User>,
@@ -154,7 +157,7 @@ pub struct Signals(Vec<i32>);
 impl Signals {
     pub fn parse(text: &str) -> Result<Self, String> {
         let catchable = |name| match values::signal(name)? {
-            signal if is_catchable(signal) && signal != libc::SIGCHLD => Ok(signal),
+            signal if can_stop_on(signal) => Ok(signal),
             signal => Err(format!(
                 "the shim cannot stop on {}; choose one such as TERM",
                 signal_name(signal)

@@ -27,9 +27,10 @@ use crate::spawn::Launcher;
 pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
     let (rules, timing) = settings.resolve()?;
     let (inputs, receiver) = unbounded_channel();
-    signals::catch(inputs.clone()).map_err(cannot("catch signals"))?;
+    signals::catch(&rules.stop_on, inputs.clone()).map_err(cannot("catch signals"))?;
     prctl::set_child_subreaper(true).map_err(cannot("become a subreaper"))?;
     messages::timeline(&rules);
+    settings.user.inspect(|user| user.take_over_standard_streams());
     if std::env::var_os(LINK_VARIABLE).is_some() {
         tracing::warn!(
             "this shim runs below another, which will freeze its clients on a stop; use only one"
@@ -66,6 +67,7 @@ pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
         beat_seconds: metrics::beat_histogram(),
         name: settings.name,
         user: settings.user,
+        waits_for_ready: settings.wait_for_ready,
         command: command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
         launcher: RefCell::new(Launcher { user: settings.user, variables }),
         registration,

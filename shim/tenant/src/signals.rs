@@ -1,35 +1,60 @@
+//! Every signal that the shim is sent becomes an input.
+
 use std::io;
 
 use futures_util::StreamExt;
-use nix::sys::signal::{SigSet, Signal};
+use libc::{
+    SIGBUS, SIGCHLD, SIGFPE, SIGILL, SIGKILL, SIGPIPE, SIGSEGV, SIGSTOP, SIGSYS, SIGTRAP, SIGTTIN,
+    SIGTTOU, SIGXFSZ,
+};
+use mps_shim_linux::{inherited, packet, signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use signal_hook_tokio::Signals;
+use tokio::task::spawn_local;
 
 use super::input::{Input, Inputs};
 
-/// False for the signals that speak of the shim itself, and those that nobody can catch.
-pub fn is_catchable(signal: i32) -> bool {
-    use libc::{
-        SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGPIPE, SIGSEGV, SIGSTOP, SIGSYS, SIGTRAP, SIGTTIN,
-        SIGTTOU, SIGXFSZ,
-    };
+/// False for the signals that can speak of the shim itself, and those that nobody can catch.
+pub fn can_stop_on(signal: i32) -> bool {
     let own = [
         SIGKILL, SIGSTOP, SIGILL, SIGFPE, SIGSEGV, SIGBUS, SIGTRAP, SIGSYS, SIGPIPE, SIGXFSZ,
-        SIGTTIN, SIGTTOU,
+        SIGTTIN, SIGTTOU, SIGCHLD,
     ];
     (1..32).contains(&signal) && !own.contains(&signal) || signal >= libc::SIGRTMIN()
 }
 
-pub fn catch(inputs: Inputs) -> io::Result<()> {
-    let mut signals = Signals::new((1..=libc::SIGRTMAX()).filter(|&signal| is_catchable(signal)))?;
-    // The shim logs from the terminal's background, and a log file that is too big must not end it.
-    [Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGXFSZ]
-        .into_iter()
-        .try_for_each(mps_shim_linux::signal::ignore)?;
-    mps_shim_linux::inherited::release_signals(Some(SigSet::empty()));
-    tokio::task::spawn_local(async move {
+/// The signals that are only forwarded stay blocked, which costs no handler and shows who sent
+/// each. It also lets the shim log from a terminal's background. A real fault still kills.
+pub fn catch(stop_on: &[i32], inputs: Inputs) -> io::Result<()> {
+    let handled = [stop_on, &[SIGCHLD]].concat();
+    handled.iter().copied().for_each(inherited::remember_action);
+    let mut signals = Signals::new(&handled)?;
+    let blocked = signal::all_but(&handled);
+    let queue = SignalFd::with_flags(&blocked, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let queue = packet::watched(queue)?;
+    inherited::release_signals(Some(blocked));
+
+    let forwarded = inputs.clone();
+    spawn_local(async move {
         while let Some(signal) = signals.next().await {
             let _ = inputs.send(Input::Signal(signal));
         }
     });
+    spawn_local(async move {
+        while let Ok(mut ready) = queue.readable().await {
+            match queue.get_ref().read_signal() {
+                Ok(Some(signal)) if is_about_the_shim(&signal) => {}
+                Ok(Some(signal)) => drop(forwarded.send(Input::Signal(signal.ssi_signo as i32))),
+                Ok(None) | Err(_) => ready.clear_ready(),
+            }
+            tokio::task::yield_now().await;
+        }
+    });
     Ok(())
+}
+
+/// Raised by its own write to a closed pipe or a full file, or by its group's use of the terminal.
+fn is_about_the_shim(signal: &siginfo) -> bool {
+    signal.ssi_code == libc::SI_USER && signal.ssi_pid == std::process::id()
+        || signal.ssi_code == libc::SI_KERNEL && !can_stop_on(signal.ssi_signo as i32)
 }

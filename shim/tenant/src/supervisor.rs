@@ -10,7 +10,6 @@ use mps_shim_linux::Terminal;
 use mps_shim_policy::{Action, Event, OnUnprotected};
 use mps_shim_preflight::agent_library::AgentLibrary;
 use mps_shim_preflight::gate::{Gate, MpsMode, Passed};
-use nix::unistd::Pid;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout_at};
@@ -106,7 +105,9 @@ impl Supervisor {
         let actions = self.tenant.machine.borrow_mut().handle(event, Instant::now());
         for action in actions {
             match action {
-                Action::Signal { pid, signal } => send(pid, signal),
+                Action::Signal { pid, signal } => {
+                    self.tenant.processes.borrow_mut().signal(pid, signal)
+                }
                 Action::KillAll => self.kill_all(),
                 Action::Tell { client, order } => self.agents.tell(client, &order),
                 Action::Release(client) => self.agents.release(client),
@@ -166,7 +167,9 @@ impl Supervisor {
         let main =
             launcher.workload(&self.command, self.terminal.as_mut().and_then(Terminal::lend))?;
         tracing::debug!(pid = main.as_raw(), "the workload started");
-        mps_shim_serve::notify::send("READY=1");
+        if !self.tenant.waits_for_ready {
+            mps_shim_serve::notify::send("READY=1");
+        }
         Ok(Event::Started { main, resident_probe, mps_required: passed.mps_required })
     }
 
@@ -193,8 +196,9 @@ impl Supervisor {
 
     fn kill_all(&self) {
         let main = self.tenant.machine.borrow().main_process();
-        for pid in main.into_iter().chain(self.tenant.processes.borrow_mut().pids()) {
-            send(pid, libc::SIGKILL);
+        let mut processes = self.tenant.processes.borrow_mut();
+        for pid in main.into_iter().chain(processes.pids()) {
+            processes.signal(pid, libc::SIGKILL);
         }
     }
 }
@@ -207,10 +211,4 @@ pub fn accept_unprotected(choice: OnUnprotected, reason: &str) -> Result<(), Fai
         OnUnprotected::Exit => return Err(Failure::new(Exit::WrongSettings, message)),
     }
     Ok(())
-}
-
-fn send(pid: Pid, signal: i32) {
-    if mps_shim_linux::signal::send(pid, signal) == Err(nix::Error::EPERM) {
-        messages::may_not_signal(pid, signal);
-    }
 }

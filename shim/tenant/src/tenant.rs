@@ -7,7 +7,7 @@ use std::time::Instant;
 use mps_shim_linux::User;
 use mps_shim_policy::{Event, Machine, Origin};
 use mps_shim_protocol::status::Status;
-use mps_shim_protocol::status::tenant::Snapshot;
+use mps_shim_protocol::status::tenant::{Snapshot, State};
 use mps_shim_serve::Subject;
 use nix::unistd::{Pid, getpid};
 use prometheus_client::metrics::histogram::Histogram;
@@ -26,6 +26,7 @@ pub struct Tenant {
     pub beat_seconds: Histogram,
     pub name: Option<String>,
     pub user: Option<User>,
+    pub waits_for_ready: bool,
     pub command: Vec<String>,
     pub launcher: RefCell<Launcher>,
     pub registration: Registration,
@@ -33,11 +34,15 @@ pub struct Tenant {
 
 impl Tenant {
     fn snapshot(&self) -> Snapshot {
+        let mut snapshot = self.machine.borrow().snapshot(Instant::now());
+        if self.waits_for_ready && !snapshot.workload_ready && snapshot.state == State::Running {
+            snapshot.state = State::Starting;
+        }
         Snapshot {
             pid: getpid().as_raw(),
             name: self.name.clone(),
             command: self.command.clone(),
-            ..self.machine.borrow().snapshot(Instant::now())
+            ..snapshot
         }
     }
 }

@@ -10,7 +10,7 @@ use syntax::{Device, Limit, MIB};
 
 pub use syntax::parse;
 
-pub const VARIABLE: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
+pub const VARIABLE: &str = mps_shim_protocol::MEMORY_LIMIT_VARIABLE;
 const FORM: &str = "write DEVICE=SIZE with a whole number of G or M, as in 0=2G or \
                     0=1536M,1=4G; DEVICE is a UUID, or counts this process's GPUs from 0";
 
@@ -60,6 +60,20 @@ pub(super) fn check(gpus: &[SeenGpu]) -> Check {
     } else {
         id.pass(detail)
     }
+}
+
+/// What is wrong with the limit of a client whose entrypoint may have changed it, with the remedy.
+pub fn complaint(text: Option<&str>, gpus: &[mps_shim_protocol::Gpu]) -> Option<String> {
+    let Some(text) = text.filter(|text| !text.trim().is_empty()) else {
+        return setting(VARIABLE).map(|_| format!("{VARIABLE} did not reach it; pass it on"));
+    };
+    let seen = |uuid| SeenGpu { uuid, name: String::new(), under_mps: None, context: None };
+    let gpus: Vec<_> = gpus.iter().cloned().map(seen).collect();
+    let why = match parse(text) {
+        Ok(limits) => limits.iter().find_map(|limit| why_ignored(limit, &gpus))?,
+        Err(misread) => misread.to_string(),
+    };
+    Some(format!("{VARIABLE}={text} {why}; {FORM}"))
 }
 
 /// For a probe that ran out of memory with the limit, and did not without it.

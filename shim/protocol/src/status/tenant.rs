@@ -81,6 +81,9 @@ impl Snapshot {
         self.live()?;
         match self.state {
             State::Running => Ok(()),
+            State::Starting if self.workload_pid.is_some() => {
+                Err("the workload has not sent READY=1".into())
+            }
             State::Starting => Err("the workload has not started".into()),
             State::Stalled => Err("no heartbeat has finished within the stall timeout".into()),
             State::Stopping | State::Faulted => Err("the workload is stopping".into()),
