@@ -38,6 +38,7 @@ mod negotiation;
 mod nomad;
 mod notebooks;
 mod ordinary;
+mod recipes;
 mod settings;
 mod soak;
 mod stale_handles;
