@@ -1,12 +1,14 @@
 //! One function for each family of parsers. None may panic, and what is accepted must make sense.
 #![no_main]
 
-use std::env;
+use std::path::PathBuf;
 use std::sync::LazyLock;
+use std::{env, fs};
 
 use mps_shim_console::values;
 use mps_shim_deploy::print::{Format, render};
-use mps_shim_deploy::{Request, Run};
+use mps_shim_deploy::runtime::{Spec, wire};
+use mps_shim_deploy::{Environment, Request, Run};
 use mps_shim_linux::procfs::Stat;
 use mps_shim_mps::{control, gpus, limits, log::Log};
 use mps_shim_policy::Event;
@@ -14,6 +16,8 @@ use mps_shim_preflight::memory_limit;
 use mps_shim_protocol::{MAX_FRAME, Order, Report, decode, encode};
 use mps_shim_serve::{http, socket, text};
 use mps_shim_tenant::settings;
+use serde_json::{Value, from_slice, to_value};
+use tokio::runtime::{Builder, Runtime};
 
 type Target = fn(&[u8], &str);
 
@@ -21,10 +25,11 @@ static TARGET: LazyLock<Target> =
     LazyLock::new(|| match env::var("FUZZ_TARGET").unwrap_or_default().as_str() {
         "values" => option_values,
         "notify" => notify,
-        "wire" => wire,
+        "wire" => agent_messages,
         "proc" => proc_files,
         "limits" => limits,
         "docker" => docker_arguments,
+        "spec" => oci_spec,
         "tools" => tool_output,
         other => panic!("{other:?} is no target; seeds.tsv names them"),
     });
@@ -55,7 +60,7 @@ fn notify(bytes: &[u8], _: &str) {
     }
 }
 
-fn wire(bytes: &[u8], _: &str) {
+fn agent_messages(bytes: &[u8], _: &str) {
     let mut buffer = [0; MAX_FRAME];
     if let Ok(report) = decode::<Report>(bytes)
         && let Ok(packet) = encode(&report, &mut buffer)
@@ -90,11 +95,36 @@ fn docker_arguments(_: &[u8], text: &str) {
     let words: Vec<_> = text.split('\0').map(String::from).collect();
     let Ok(Some(mut run)) = Run::parse(&words) else { return };
     assert_eq!(Run::parse(&run.lines().concat()).unwrap().as_ref(), Some(&run));
-    let command = render(Format::Command, &run).unwrap();
+    let command = render(Format::Command, &run, None).unwrap();
     assert_eq!(shlex::split(&command).unwrap().last(), run.arguments().last());
-    let _ = render(Format::Compose, &run);
-    let _ = render(Format::Nomad, &run);
-    let _ = Request::take(&mut run);
+    for format in [Format::Compose, Format::Nomad, Format::Kubernetes] {
+        let _ = render(format, &run, Some("shim"));
+    }
+    let _ = Request::take(&mut run, &Environment::from_lines(text.lines()));
+}
+
+/// Whatever is not the process's command and variables, a mount or an annotation must stay.
+fn oci_spec(bytes: &[u8], _: &str) {
+    static HOST: LazyLock<(PathBuf, Runtime)> = LazyLock::new(|| {
+        let directory = env::temp_dir().join("mps-shim-fuzz");
+        fs::create_dir_all(directory.join("GPU-00000000-0000-0000-0000-000000000000")).unwrap();
+        (directory, Builder::new_current_thread().enable_all().build().unwrap())
+    });
+    let wired = |spec: &mut Spec| HOST.1.block_on(wire(spec, &HOST.0, &HOST.0));
+    let (Ok(mut spec), Ok(before @ Value::Object(_))) = (from_slice::<Spec>(bytes), from_slice(bytes)) else {
+        return;
+    };
+    let Ok(true) = wired(&mut spec) else { return };
+    let after = to_value(&spec).unwrap();
+    for (place, edited) in [("", ["process", "mounts", "annotations"]), ("/process", ["args", "env", "env"])] {
+        let fields = before.pointer(place).and_then(Value::as_object).into_iter().flatten();
+        for (key, value) in fields.filter(|(key, _)| !edited.contains(&key.as_str())) {
+            assert_eq!(&after.pointer(place).unwrap()[key], value);
+        }
+    }
+    let last_word = |spec: &Value| spec["process"]["args"].as_array()?.last().cloned();
+    assert!(last_word(&before).is_none_or(|word| Some(word) == last_word(&after)));
+    assert!(matches!(wired(&mut spec), Ok(false)), "a second edit changes nothing");
 }
 
 fn tool_output(_: &[u8], text: &str) {

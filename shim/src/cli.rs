@@ -7,7 +7,9 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_preflight::probe_main;
 
-use crate::commands::{daemon, docker, doctor, drill, exec, generate, health, run, status, stop};
+use crate::commands::{
+    daemon, docker, doctor, drill, exec, generate, health, run, runtime, status, stop,
+};
 
 /// Lets tenants of a CUDA MPS GPU end in any way without hurting their neighbours.
 #[derive(Parser)]
@@ -40,6 +42,9 @@ pub enum Verb {
     Daemon(daemon::Args),
     /// Run a container with the shim and MPS wired in
     Docker(docker::Args),
+    /// Set up the OCI runtime that wires the shim and MPS into any container
+    #[command(subcommand)]
+    Runtime(runtime::Args),
     /// Prove on this GPU and driver which ways of leaving hurt neighbours
     ///
     /// It needs an idle GPU, and harms nothing. Only `--method fault` faults the GPU, which can
@@ -62,6 +67,7 @@ impl Verb {
             Self::Exec(args) => exec::run(args),
             Self::Daemon(args) => daemon::run(args),
             Self::Docker(args) => docker::run(args),
+            Self::Runtime(args) => runtime::run(args),
             Self::Drill(args) => drill::run(args),
             Self::Generate(args) => generate::run(args, Cli::command()),
             Self::Probe(args) => probe_main::run(args),
@@ -70,6 +76,9 @@ impl Verb {
 }
 
 pub fn parse() -> Result<Verb, Failure> {
+    if let Some(args) = runtime::from_engine() {
+        return Ok(Verb::Runtime(args));
+    }
     let arguments = arguments();
     // Only the verb that is run has its options built.
     let command = Cli::command().mut_subcommands(|mut verb| {

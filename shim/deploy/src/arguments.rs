@@ -8,6 +8,8 @@ use super::flags::{Flag, Kind, kind, usual_name};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Run {
+    /// It is `docker create`.
+    pub only_creates: bool,
     pub flags: Vec<Flag>,
     /// Every word of it, where `--entrypoint` has room for only the first.
     pub entrypoint: Vec<String>,
@@ -87,8 +89,12 @@ impl Run {
     }
 
     pub fn set_variable(&mut self, name: &str, value: impl Display) {
-        self.flags.retain(|flag| flag.name != "env" || flag.pair().0 != name);
+        self.unset_variable(name);
         self.add("env", format!("{name}={value}"));
+    }
+
+    pub fn unset_variable(&mut self, name: &str) {
+        self.flags.retain(|flag| flag.name != "env" || flag.pair().0 != name);
     }
 
     pub fn all(&self, name: &str) -> impl Iterator<Item = &Flag> {
@@ -117,8 +123,24 @@ impl Run {
         lines
     }
 
+    pub fn verb(&self) -> &'static str {
+        if self.only_creates { "create" } else { "run" }
+    }
+
+    /// For a service, a job or a pod: the container's name, or else the image's.
+    pub fn title(&self) -> String {
+        let image = self.image.split('@').next().and_then(|name| name.rsplit('/').next());
+        let name =
+            self.name().or(image.and_then(|name| name.split(':').next())).unwrap_or("tenant");
+        name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c), "-")
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        self.last("name").map(|flag| flag.value.as_str()).filter(|name| !name.is_empty())
+    }
+
     pub fn arguments(&self) -> Vec<String> {
-        [vec!["run".into()], self.lines().concat()].concat()
+        [vec![self.verb().into()], self.lines().concat()].concat()
     }
 }
 

@@ -1,70 +1,159 @@
-//! Finds a GPU's control daemon in the directory of `mps-shim daemon`.
+//! Finds the control daemons that could serve a container, in the directory of `mps-shim daemon`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-const UUID_LENGTH: usize = "GPU-00000000-0000-0000-0000-000000000000".len();
+use crate::environment::{CUDA_DEVICES, Environment};
+
+pub const CDI_PREFIX: &str = "nvidia.com/gpu=";
+const BARE_UUID_LENGTH: usize = "00000000-0000-0000-0000-000000000000".len();
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "cannot read {0:?} ({1}); start `mps-shim daemon`, or name its directory with --directory"
+        "cannot read {0:?} ({1}); start `mps-shim daemon`, or name its directory in MPS_SHIM_DIRECTORY"
     )]
     Unreadable(PathBuf, io::Error),
     #[error(
-        "{0:?} has no GPU's directory; start `mps-shim daemon`, or name its directory with --directory"
+        "no daemon serves a GPU in {0:?}; start `mps-shim daemon`, or name its directory in MPS_SHIM_DIRECTORY"
     )]
     Empty(PathBuf),
+    #[error("no GPU is open ({0}); see `mps-shim ps`, or name a GPU to wait for it")]
+    NoneOpen(String),
     #[error("{name:?} names no single GPU that has a daemon; give an index, or one of {served}")]
     NotServed { name: String, served: String },
-    #[error(
-        "there are several daemons, and a container can join one; choose with `--gpus device=` among {0}"
-    )]
-    Several(String),
     #[error("{0} have separate daemons; ask for one, or group them in `mps-shim daemon --gpu`")]
     Separate(String),
     #[error(
-        "--gpus asks for {wanted} GPUs, but the daemon has {served}; name them with `--gpus device=`"
+        "--gpus asks for {wanted} GPUs, but one daemon can give it {served}; ask for fewer, or group them in `mps-shim daemon --gpu`"
     )]
     Count { wanted: usize, served: usize },
 }
 
+impl Error {
+    /// Whether the same request may be met once the daemon has started, or a GPU has been opened.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Unreadable(..) | Self::Empty(_) | Self::NoneOpen(_))
+    }
+}
+
+/// With no names and no count, all the GPUs of any one daemon.
+#[derive(Default)]
+pub struct Wanted {
+    /// Indices, UUIDs or their beginnings, or device nodes.
+    pub names: Vec<String>,
+    pub count: Option<usize>,
+}
+
+impl Wanted {
+    pub fn add(&mut self, list: &str) {
+        for name in list.split(',').map(|name| name.trim().trim_start_matches(CDI_PREFIX)) {
+            match name.to_lowercase().as_str() {
+                "" | "all" | "none" | "void" => {}
+                "auto" => self.count = Some(1),
+                _ if self.names.iter().any(|known| known == name) => {}
+                _ => self.names.push(name.into()),
+            }
+        }
+    }
+
+    /// Takes names from the first of these that has any. True if that is `CUDA_VISIBLE_DEVICES`.
+    pub fn fill(
+        &mut self,
+        by_toolkit: Option<&str>,
+        nodes: &[&str],
+        environment: &Environment,
+    ) -> bool {
+        if self.names.is_empty() {
+            self.add(by_toolkit.unwrap_or_default());
+        }
+        // That variable counts the GPUs that the container has, so only of "all" is it the host's.
+        let by_cuda = environment.get(CUDA_DEVICES).filter(|_| !environment.hides_gpus());
+        let by_cuda = by_cuda.filter(|_| self.names.is_empty() && self.count.is_none());
+        match (by_cuda, nodes) {
+            (Some(list), []) => self.add(list),
+            (Some(list), [_, _, ..]) => list.split(',').for_each(|name| {
+                let node = name.trim().parse().ok().and_then(|index: usize| nodes.get(index));
+                self.add(node.unwrap_or(&name));
+            }),
+            _ if self.names.is_empty() => {
+                self.add(&nodes.join(","));
+                return false;
+            }
+            _ => return false,
+        }
+        true
+    }
+}
+
 /// One daemon, and those of its GPUs that a container gets.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Choice {
     pub pipe_directory: PathBuf,
     pub uuids: Vec<String>,
+    /// NVIDIA's toolkit takes no UUID for the only GPU of a Jetson.
+    pub is_lone_jetson: bool,
+    /// The daemon has no other GPU.
+    pub is_whole: bool,
 }
 
-/// `names` are indices, UUIDs or their beginnings. With none, there must be just one daemon.
-pub fn choose(directory: &Path, names: &[String]) -> Result<Choice, Error> {
-    // A whole UUID needs no look-up, so a file can be written for another host.
-    if let [uuid] = names
-        && is_uuid(uuid)
-        && !directory.exists()
-    {
-        return Ok(Choice { pipe_directory: directory.join(uuid), uuids: names.into() });
+impl Choice {
+    /// By UUID where possible, so that the container's GPUs are surely its daemon's.
+    pub fn for_toolkit(&self) -> String {
+        if self.is_lone_jetson { "0".into() } else { self.uuids.join(",") }
     }
-    let served = served(directory)?;
-    let uuids: Vec<_> = match names {
+
+    /// For `CUDA_VISIBLE_DEVICES`, in which some programs can read only numbers.
+    pub fn for_cuda(&self) -> String {
+        if self.is_whole && self.uuids.len() == 1 { "0".into() } else { self.uuids.join(",") }
+    }
+}
+
+/// There is at least one, and just one if GPUs are named.
+pub fn candidates(directory: &Path, wanted: &Wanted) -> Result<Vec<Choice>, Error> {
+    let served = match (served(directory), &wanted.names[..]) {
+        // A whole UUID needs no look-up, so a file can be written for another host.
+        (Err(_), [uuid]) if is_uuid(uuid) => [(uuid.clone(), directory.join(uuid))].into(),
+        (served, _) => served?,
+    };
+    let uuids: Vec<_> = match &wanted.names[..] {
         [] => served.keys().cloned().collect(),
-        _ => {
+        names => {
             names.iter().map(|name| uuid_of(name, directory, &served)).collect::<Result<_, _>>()?
         }
     };
-    let pipe_directory = served[&uuids[0]].clone();
-    if uuids.iter().all(|uuid| served[uuid] == pipe_directory) {
-        Ok(Choice { pipe_directory, uuids })
-    } else if names.is_empty() {
-        Err(Error::Several(uuids.join(", ")))
-    } else {
-        Err(Error::Separate(uuids.join(" and ")))
+    let mut daemons = BTreeMap::<_, Vec<_>>::new();
+    for uuid in &uuids {
+        daemons.entry(&served[uuid]).or_default().push(uuid.clone());
     }
+    // Device nodes say which GPUs a container may use, and not that it needs them all.
+    if daemons.len() > 1 && !wanted.names.iter().all(|name| node_number(name).is_some()) {
+        return Err(Error::Separate(uuids.join(" and ")));
+    }
+    let is_jetson =
+        |uuid: &String| bare(uuid) == uuid || Path::new("/etc/nv_tegra_release").exists();
+    let mut choices = Vec::new();
+    for (pipe_directory, uuids) in &daemons {
+        let all = served.values().filter(|path| path == pipe_directory).count();
+        choices.extend(uuids.chunks_exact(wanted.count.unwrap_or(uuids.len())).map(|uuids| {
+            Choice {
+                pipe_directory: pipe_directory.into(),
+                uuids: uuids.into(),
+                is_lone_jetson: served.len() == 1 && is_jetson(&uuids[0]),
+                is_whole: uuids.len() == all,
+            }
+        }));
+    }
+    if choices.is_empty() {
+        let served = daemons.values().map(Vec::len).max().unwrap_or_default();
+        return Err(Error::Count { wanted: wanted.count.unwrap_or_default(), served });
+    }
+    Ok(choices)
 }
 
 /// Each GPU's pipe directory. The GPUs of a group share one.
-fn served(directory: &Path) -> Result<BTreeMap<String, PathBuf>, Error> {
+pub fn served(directory: &Path) -> Result<BTreeMap<String, PathBuf>, Error> {
     let entries =
         fs::read_dir(directory).map_err(|why| Error::Unreadable(directory.into(), why))?;
     let served: BTreeMap<_, _> = entries
@@ -82,14 +171,19 @@ fn uuid_of(
     directory: &Path,
     served: &BTreeMap<String, PathBuf>,
 ) -> Result<String, Error> {
-    let beginning = match name.parse::<u32>() {
-        Ok(index) => fs::read_link(directory.join(index.to_string()))
-            .ok()
-            .and_then(|target| Some(target.file_name()?.to_str()?.to_lowercase())),
-        Err(_) => Some(name.to_lowercase()),
+    let by_index = |index: &str| {
+        let target = fs::read_link(directory.join(index)).ok()?;
+        Some(target.file_name()?.to_str()?.to_owned())
     };
-    let fits =
-        |uuid: &&String| beginning.as_ref().is_some_and(|b| uuid.to_lowercase().starts_with(b));
+    // `0:1` is a MIG device.
+    let is_index = name.split(':').all(|part| part.parse::<u32>().is_ok());
+    let beginning = match node_number(name) {
+        Some(minor) => uuid_of_node(minor).or_else(|| by_index(minor)),
+        None if is_index => by_index(name),
+        None => Some(name.into()),
+    };
+    let beginning = beginning.map(|text| bare(&text.to_uppercase()).to_lowercase());
+    let fits = |uuid: &&String| beginning.as_ref().is_some_and(|text| bare(uuid).starts_with(text));
     match served.keys().filter(fits).collect::<Vec<_>>()[..] {
         [uuid] => Ok(uuid.clone()),
         _ => {
@@ -99,9 +193,29 @@ fn uuid_of(
     }
 }
 
+/// The `1` of `/dev/nvidia1`.
+pub fn node_number(path: &str) -> Option<&str> {
+    path.strip_prefix("/dev/nvidia").filter(|number| number.parse::<u32>().is_ok())
+}
+
+/// A node's number need not be its GPU's index.
+fn uuid_of_node(minor: &str) -> Option<String> {
+    fs::read_dir("/proc/driver/nvidia/gpus").ok()?.flatten().find_map(|gpu| {
+        let text = fs::read_to_string(gpu.path().join("information")).ok()?;
+        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let uuid = field("GPU UUID:").filter(|uuid| is_uuid(uuid))?;
+        (field("Device Minor:")? == minor).then(|| uuid.into())
+    })
+}
+
+/// An Orin's UUID has no prefix.
+fn bare(uuid: &str) -> &str {
+    uuid.strip_prefix("GPU-").or(uuid.strip_prefix("MIG-")).unwrap_or(uuid)
+}
+
 fn is_uuid(name: &str) -> bool {
-    let is_hex = |rest: &str| rest.chars().all(|c| c == '-' || c.is_ascii_hexdigit());
-    name.len() == UUID_LENGTH && name.strip_prefix("GPU-").is_some_and(is_hex)
+    let digits = bare(name);
+    digits.len() == BARE_UUID_LENGTH && digits.chars().all(|c| c == '-' || c.is_ascii_hexdigit())
 }
 
 #[cfg(test)]
@@ -129,29 +243,53 @@ pub mod tests {
         directory
     }
 
-    fn chosen(directory: &Path, names: &str) -> Result<Choice, Error> {
-        choose(directory, &names.split_whitespace().map(Into::into).collect::<Vec<_>>())
+    fn found(directory: &Path, names: &str) -> Result<Vec<Choice>, Error> {
+        let mut wanted = Wanted::default();
+        wanted.add(names);
+        candidates(directory, &wanted)
     }
 
     #[test]
     fn a_gpu_leads_to_its_daemon() {
         let host = host();
-        let group = chosen(host.path(), "2 gpu-BB").unwrap();
+        let group = &found(host.path(), "2, gpu-BB").unwrap()[0];
         assert_eq!(group.uuids, [UUIDS[2], UUIDS[1]]);
         assert!(group.pipe_directory.ends_with(UUIDS[1]));
-        let elsewhere = chosen(Path::new("/no/such"), UUIDS[0]).unwrap();
+        let elsewhere = &found(Path::new("/no/such"), UUIDS[0]).unwrap()[0];
         assert_eq!(elsewhere.pipe_directory, Path::new("/no/such").join(UUIDS[0]));
     }
 
     #[test]
-    fn no_daemon_is_guessed() {
+    fn what_names_no_gpu_leaves_a_choice() {
         let host = host();
-        assert!(matches!(chosen(host.path(), ""), Err(Error::Several(_))));
-        assert!(matches!(chosen(host.path(), "0 1"), Err(Error::Separate(_))));
-        for name in ["3", "GPU-", "../0"] {
-            assert!(matches!(chosen(host.path(), name), Err(Error::NotServed { .. })), "{name}");
+        let sizes = |names| -> Vec<_> {
+            found(host.path(), names).unwrap().iter().map(|choice| choice.uuids.len()).collect()
+        };
+        assert_eq!(sizes("all"), [1, 2]);
+        assert_eq!(sizes("Auto"), [1, 1, 1]);
+    }
+
+    #[test]
+    fn no_named_gpu_is_guessed() {
+        let host = host();
+        assert!(matches!(found(host.path(), "0,1"), Err(Error::Separate(_))));
+        for name in ["3", "GPU-", "../0", "0:1"] {
+            assert!(matches!(found(host.path(), name), Err(Error::NotServed { .. })), "{name}");
         }
-        assert!(matches!(chosen(&host.path().join("0"), ""), Err(Error::Empty(_))));
-        assert!(matches!(chosen(Path::new("/no/such"), "0"), Err(Error::Unreadable(..))));
+        assert!(matches!(found(&host.path().join("0"), ""), Err(Error::Empty(_))));
+        assert!(matches!(found(Path::new("/no/such"), "0"), Err(Error::Unreadable(..))));
+    }
+
+    #[test]
+    fn an_orin_and_a_mig_device_are_asked_for_as_the_toolkit_wants() {
+        let (orin, mig) = (bare(UUIDS[0]), UUIDS[1].replace("GPU", "MIG"));
+        for (uuid, index, asked) in [(orin, "0", "0"), (&mig, "0:1", &mig)] {
+            let host = tempfile::tempdir().unwrap();
+            fs::create_dir(host.path().join(uuid)).unwrap();
+            symlink(uuid, host.path().join(index)).unwrap();
+            for name in ["all", index, uuid, &uuid[..8]] {
+                assert_eq!(found(host.path(), name).unwrap()[0].for_toolkit(), asked, "{name}");
+            }
+        }
     }
 }

@@ -1,9 +1,16 @@
-//! The variables that a container will have.
+//! The variables that a container will have, and the places that the shim takes in it.
 
 use std::collections::HashMap;
 use std::{env, fs};
 
 use super::{Error, Image, Run};
+
+pub const CUDA_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+pub const TOOLKIT_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+/// On the PATH of nearly every image, for `docker exec CONTAINER mps-shim status`.
+pub const SHIM: &str = "/usr/local/bin/mps-shim";
+pub const PIPE_DIRECTORY: &str = "/run/mps";
 
 pub struct Environment(HashMap<String, String>);
 
@@ -21,11 +28,31 @@ impl Environment {
             }
         }
         lines.extend(run.all("env").map(|flag| flag.value.clone()));
-        let variable = |line: String| match line.split_once('=') {
-            Some((name, value)) => (name.to_owned(), value.to_owned()),
-            None => (line.clone(), env::var(line).unwrap_or_default()),
-        };
-        Ok(Self(lines.into_iter().map(variable).collect()))
+        let mut variables = HashMap::new();
+        for line in lines {
+            let own = || env::var(&line).ok().map(|value| (line.as_str(), value));
+            match line.split_once('=').map(|(name, value)| (name, value.into())).or_else(own) {
+                Some((name, value)) => variables.insert(name.into(), value),
+                None => variables.remove(&line),
+            };
+        }
+        Ok(Self(variables))
+    }
+
+    /// From `NAME=value` lines, of which the last counts.
+    pub fn from_lines<'a>(lines: impl Iterator<Item = &'a str>) -> Self {
+        let pairs = lines.filter_map(|line| line.split_once('='));
+        Self(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// Whether it says, in one of the usual ways, that CUDA is to see no GPU.
+    pub fn hides_gpus(&self) -> bool {
+        let value = self.0.get(CUDA_DEVICES).map(|value| value.trim().to_lowercase());
+        value.is_some_and(|value| value.starts_with('-') || ["", "none"].contains(&value.as_str()))
+    }
+
+    pub fn has_any(&self, prefix: &str) -> bool {
+        self.0.keys().any(|name| name.starts_with(prefix))
     }
 
     /// An empty variable counts as unset, as it does for the shim in the container.

@@ -2,12 +2,10 @@
 
 use clap::ValueEnum;
 
-use super::daemons::{self, Choice};
+use super::daemons::{CDI_PREFIX, Choice, Wanted, node_number};
+use super::environment::{CUDA_DEVICES, Environment, TOOLKIT_DEVICES};
 use super::flags::Flag;
 use super::{Error, Run, fields};
-
-const CDI_PREFIX: &str = "nvidia.com/gpu=";
-pub const RUNTIME_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Access {
@@ -23,37 +21,33 @@ pub enum Access {
 
 #[derive(Default)]
 pub struct Request {
-    /// Empty for "all".
-    pub names: Vec<String>,
-    count: Option<usize>,
+    pub(crate) wanted: Wanted,
+    /// The names are those of `CUDA_VISIBLE_DEVICES`, which will count differently inside.
+    is_by_cuda: bool,
     access: Option<Access>,
     /// What else `--gpus` said, such as capabilities.
     other_fields: Vec<String>,
 }
 
 impl Request {
-    /// Takes the request out of the arguments, in whichever of Docker's three ways it is made.
-    pub fn take(run: &mut Run) -> Result<Self, Error> {
+    /// Takes the request out of the arguments. The first way that names a GPU counts.
+    pub fn take(run: &mut Run, environment: &Environment) -> Result<Self, Error> {
         let mut request = Self::default();
-        if run.last("runtime").is_some_and(|flag| flag.value == "nvidia") {
-            request.access = Some(Access::Runtime);
+        let is_cdi = |flag: &mut Flag| flag.name == "device" && flag.value.starts_with(CDI_PREFIX);
+        for flag in run.flags.extract_if(.., is_cdi) {
+            request.access = Some(Access::Cdi);
+            request.wanted.add(&flag.value);
         }
-        let is_request = |flag: &mut Flag| match flag.name.as_str() {
-            "gpus" => true,
-            "device" => flag.value.starts_with(CDI_PREFIX),
-            "env" => matches!(flag.pair(), (RUNTIME_VARIABLE, Some(_))),
-            _ => false,
-        };
-        for flag in run.flags.extract_if(.., is_request) {
-            match flag.name.as_str() {
-                "gpus" => request.read_gpus(&flag)?,
-                name => {
-                    let access = if name == "device" { Access::Cdi } else { Access::Runtime };
-                    request.access.get_or_insert(access);
-                    request.add_names(flag.pair().1.unwrap_or_default());
-                }
-            }
+        run.take("gpus").iter().try_for_each(|flag| request.read_gpus(flag))?;
+
+        let by_toolkit = environment.get(TOOLKIT_DEVICES);
+        if by_toolkit.is_some() || run.last("runtime").is_some_and(|flag| flag.value == "nvidia") {
+            request.access.get_or_insert(Access::Runtime);
         }
+        run.unset_variable(TOOLKIT_DEVICES);
+        let paths = run.all("device").filter_map(|flag| flag.value.split(':').next());
+        let nodes: Vec<_> = paths.filter(|path| node_number(path).is_some()).collect();
+        request.is_by_cuda = request.wanted.fill(by_toolkit, &nodes, environment);
         Ok(request)
     }
 
@@ -61,12 +55,14 @@ impl Request {
         self.access = Some(Access::Gpus);
         for (key, value) in fields::split(&flag.value) {
             match (key.as_str(), value.as_deref()) {
-                ("device", Some(names)) => self.add_names(names),
+                ("device", Some(names)) => self.wanted.add(names),
+                ("auto", None) => self.wanted.add("auto"),
                 ("all", None) | ("count", Some("all" | "-1")) => {}
                 (count, None) | ("count", Some(count)) => {
-                    let count = count.parse().ok().filter(|_| self.names.is_empty());
-                    let example = r#"all, device=0 or '"device=0,1"'"#;
-                    self.count = Some(count.ok_or_else(|| flag.not_like(example))?);
+                    let count =
+                        count.parse().ok().filter(|n| *n > 0 && self.wanted.names.is_empty());
+                    let example = r#"all, 1, device=0 or '"device=0,1"'"#;
+                    self.wanted.count = Some(count.ok_or_else(|| flag.not_like(example))?);
                 }
                 (key, Some(value)) => self.other_fields.push(format!("{key}={value}")),
             }
@@ -74,26 +70,17 @@ impl Request {
         Ok(())
     }
 
-    fn add_names(&mut self, list: &str) {
-        for name in list.split(',').map(str::trim) {
-            if !name.eq_ignore_ascii_case("all") && !self.names.iter().any(|known| known == name) {
-                self.names.push(name.into());
-            }
-        }
-    }
-
-    /// Asks again by UUID, so that the container's GPUs are surely its daemon's.
-    pub fn grant(
+    pub(crate) fn grant(
         self,
         run: &mut Run,
         choice: &Choice,
         access: Option<Access>,
     ) -> Result<(), Error> {
-        let served = choice.uuids.len();
-        if let Some(wanted) = self.count.filter(|wanted| *wanted != served) {
-            return Err(daemons::Error::Count { wanted, served }.into());
+        let usual = if choice.is_lone_jetson { Access::Runtime } else { Access::Gpus };
+        let access = access.or(self.access).unwrap_or(usual);
+        if self.is_by_cuda {
+            run.set_variable(CUDA_DEVICES, choice.for_cuda());
         }
-        let access = access.or(self.access).unwrap_or(Access::Gpus);
         if access != Access::Gpus && !self.other_fields.is_empty() {
             return Err(Error::Untranslatable {
                 flag: Flag { name: "gpus".into(), value: fields::join(self.other_fields) },
@@ -101,20 +88,20 @@ impl Request {
                 remedy: "leave it out, and set NVIDIA_DRIVER_CAPABILITIES if you need to",
             });
         }
-        let list = choice.uuids.join(",");
+        let list = choice.for_toolkit();
         match access {
             Access::Gpus => {
                 let device = format!("device={list}");
                 run.add("gpus", fields::join([device].into_iter().chain(self.other_fields)));
             }
             Access::Cdi => {
-                choice.uuids.iter().for_each(|id| run.add("device", format!("{CDI_PREFIX}{id}")));
+                list.split(',').for_each(|id| run.add("device", format!("{CDI_PREFIX}{id}")));
             }
             Access::Runtime => {
                 if run.last("runtime").is_none() {
                     run.add("runtime", "nvidia");
                 }
-                run.set_variable(RUNTIME_VARIABLE, list);
+                run.set_variable(TOOLKIT_DEVICES, list);
             }
             Access::Manual => {}
         }
@@ -126,12 +113,14 @@ impl Request {
 mod tests {
     use super::*;
     use crate::daemons::tests::{UUIDS, host};
+    use crate::{Image, daemons};
 
     fn granted(options: &str, access: Option<Access>) -> Result<String, Error> {
         let mut run = Run::from_line(&format!("{options} img"))?;
-        let request = Request::take(&mut run)?;
-        let choice = daemons::choose(host().path(), &request.names)?;
-        request.grant(&mut run, &choice, access)?;
+        let environment = Environment::of(&run, &Image::default())?;
+        let request = Request::take(&mut run, &environment)?;
+        let choices = daemons::candidates(host().path(), &request.wanted)?;
+        request.grant(&mut run, &choices[0], access)?;
         Ok(run.lines().concat().join(" "))
     }
 
@@ -144,6 +133,8 @@ mod tests {
                 r#"--gpus '"device=1,2",capabilities=compute'"#,
                 format!(r#"--gpus "device={b},{c}",capabilities=compute img"#),
             ),
+            ("--gpus 2", format!(r#"--gpus "device={b},{c}" img"#)),
+            ("--gpus device=2 -e NVIDIA_VISIBLE_DEVICES=0", format!("--gpus device={c} img")),
             ("--device nvidia.com/gpu=2", format!("--device nvidia.com/gpu={c} img")),
             (
                 "-e NVIDIA_VISIBLE_DEVICES=1",
@@ -158,7 +149,8 @@ mod tests {
     #[test]
     fn a_request_that_cannot_be_met_is_refused() {
         for (options, access, complaint) in [
-            ("--gpus all", None, "several daemons"),
+            ("--gpus 3", None, "asks for 3 GPUs"),
+            ("--gpus 0", None, "is not understood"),
             ("--gpus device=1,2", None, "is not understood"),
             ("--gpus 2,device=0", None, "asks for 2 GPUs"),
             ("--gpus device=0,capabilities=video", Some(Access::Cdi), "capabilities=video"),

@@ -1,14 +1,12 @@
 //! What an image says about how it is run.
 
 use std::io;
-use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use serde::Deserialize;
 use tokio::process::Command;
-use tokio::time::timeout;
 
-use super::{Error, Run};
+use super::{Error, Run, tool};
 
 const INSPECT_LIMIT: Duration = Duration::from_secs(60);
 const PULL_LIMIT: Duration = Duration::from_secs(6 * 3600);
@@ -45,8 +43,7 @@ async fn inspect(image: &str) -> Result<Image, Error> {
     let mut docker = Command::new("docker");
     docker.args(["image", "inspect", "--format", "{{json .Config}}", image]);
     let output =
-        finish(docker.stdout(Stdio::piped()).stderr(Stdio::piped()), "inspect", INSPECT_LIMIT)
-            .await?;
+        tool::output(&mut docker, INSPECT_LIMIT).await.map_err(|why| failure("inspect", why))?;
     let failed = |why| Error::Inspect { image: image.into(), why };
     if !output.status.success() {
         return Err(failed(String::from_utf8_lossy(&output.stderr).trim().into()));
@@ -61,16 +58,14 @@ async fn pull(run: &Run) -> Result<(), Error> {
     let mut docker = Command::new("docker");
     docker.arg("pull").args(options.into_iter().flatten().flat_map(|flag| flag.words()));
     // Standard output is the container's alone.
-    let output = finish(docker.arg(&run.image).stdout(io::stderr()), "pull", PULL_LIMIT).await?;
+    let output = tool::finish(docker.arg(&run.image).stdout(io::stderr()), PULL_LIMIT).await;
+    let output = output.map_err(|why| failure("pull", why))?;
     output.status.success().then_some(()).ok_or_else(|| Error::Pull(run.image.clone()))
 }
 
-async fn finish(
-    docker: &mut Command,
-    verb: &'static str,
-    limit: Duration,
-) -> Result<Output, Error> {
-    let child = docker.stdin(Stdio::null()).kill_on_drop(true).spawn().map_err(Error::NoDocker)?;
-    let finished = timeout(limit, child.wait_with_output()).await;
-    finished.map_err(|_| Error::DockerHangs(verb))?.map_err(Error::NoDocker)
+fn failure(verb: &'static str, error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::TimedOut => Error::DockerHangs(verb),
+        _ => Error::NoDocker(error),
+    }
 }

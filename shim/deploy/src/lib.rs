@@ -8,17 +8,24 @@ mod container;
 mod daemons;
 mod environment;
 mod fields;
+mod first_process;
 mod flags;
 mod gpu;
 mod image;
+mod own_pipes;
+mod pick;
 pub mod print;
+pub mod runtime;
 mod stopping;
+mod tool;
 mod wiring;
 
-use std::io;
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 pub use arguments::Run;
+pub use environment::Environment;
 use flags::Flag;
 pub use gpu::Request;
 pub use image::Image;
@@ -56,10 +63,16 @@ pub enum Error {
     #[error("Docker cannot mount {0:?}; use a path in UTF-8 that has no colon")]
     Unmountable(PathBuf),
     #[error(
-        "CUDA_MPS_PIPE_DIRECTORY is set for you, and {0:?} would bypass that; remove it, and \
-         choose the daemon with `--gpus device=` and --directory"
+        "CUDA_MPS_PIPE_DIRECTORY leads to {0:?} on this host, where no control daemon is; remove it, \
+         and the GPU's pipe directory is mounted for you"
     )]
-    PipeDirectoryGiven(String),
+    NoDaemonsPipes(PathBuf),
+    #[error(
+        "CUDA_MPS_PIPE_DIRECTORY is that of {0}, but another GPU is asked for; remove one of the two"
+    )]
+    OtherGpusPipes(String),
+    #[error("--shim-image is only for `--print kubernetes`; add that, or leave it out")]
+    ShimImageUnused,
     #[error(
         "the image starts mps-shim with {0}, which would override the timeouts set here; \
          have the image set it as a variable"
@@ -71,4 +84,9 @@ pub enum Error {
     Stopping(#[from] stopping::Error),
     #[error("--{} {:?} cannot be written for {target}; {remedy}", .flag.name, .flag.value)]
     Untranslatable { flag: Flag, target: &'static str, remedy: &'static str },
+}
+
+/// Standard output is the container's, or the printed file's.
+fn note(text: impl Display) {
+    let _ = io::stderr().write_all(format!("mps-shim: {text}\n").as_bytes());
 }

@@ -7,9 +7,9 @@ use mps_shim_console::values::{Brief, duration, signal, signal_name};
 use super::environment::Environment;
 use super::{Image, Run};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
 /// How long before Docker's SIGKILL the shim sends its own.
-const MARGIN: Duration = Duration::from_secs(1);
+pub const MARGIN: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -74,11 +74,15 @@ fn agree_on_signal(
     if [libc::SIGKILL, libc::SIGSTOP].contains(&number) {
         return Err(Error::Uncatchable(name).into());
     }
-    let stop_on = environment.get("MPS_SHIM_STOP_ON").unwrap_or("TERM,INT");
-    if !stop_on.split(',').any(|known| signal(known) == Ok(number)) {
-        run.set_variable("MPS_SHIM_STOP_ON", format!("{stop_on},{name}"));
-    }
+    stop_on(environment, number).iter().for_each(|list| run.set_variable("MPS_SHIM_STOP_ON", list));
     Ok(())
+}
+
+/// A new value for `MPS_SHIM_STOP_ON`, if that lacks this signal.
+pub fn stop_on(environment: &Environment, number: i32) -> Option<String> {
+    let list = environment.get("MPS_SHIM_STOP_ON").unwrap_or("TERM,INT");
+    let is_known = list.split(',').any(|known| signal(known) == Ok(number));
+    (!is_known).then(|| format!("{list},{}", signal_name(number)))
 }
 
 #[cfg(test)]

@@ -1,19 +1,19 @@
 //! What is added to a container so that it runs under the shim and under MPS.
 
 use std::env;
-use std::io::{self, Write};
 use std::path::{self, Path, PathBuf};
 
 use mps_shim_console::values::choice;
+use mps_shim_protocol::host::cell_name;
 
-use super::environment::Environment;
+use super::environment::{Environment, PIPE_DIRECTORY, PIPE_VARIABLE, SHIM};
 use super::gpu::{Access, Request};
-use super::{Error, Image, Run, daemons, fields, stopping};
+use super::own_pipes::{self, OwnPipes, mounts};
+use super::print::Format;
+use super::{Error, Image, Run, daemons, fields, first_process, note, pick, stopping};
 
-/// On the PATH of nearly every image, for `docker exec CONTAINER mps-shim status`.
-const SHIM: &str = "/usr/local/bin/mps-shim";
-const PIPE_DIRECTORY: &str = "/run/mps";
-const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+/// The engine refuses these beside `--ipc host`.
+const IPC_SYSCTLS: [&str; 4] = ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."];
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -27,49 +27,99 @@ pub struct Wiring {
     /// The shim to mount into the container [default: this one]
     #[arg(long, env = "MPS_SHIM_BINARY", value_name = "PATH")]
     binary: Option<PathBuf>,
+    /// Share an MPS server only with tenants that give the same name
+    #[arg(long, value_name = "NAME", value_parser = cell_name)]
+    cell: Option<String>,
+    /// With `--print kubernetes`: copy the shim from this image, and leave the GPU and MPS to the cluster
+    #[arg(long, value_name = "IMAGE")]
+    pub shim_image: Option<String>,
 }
 
 impl Wiring {
-    pub fn attach_gpu(&self, run: &mut Run) -> Result<(), Error> {
-        if let Some(flag) = run.all("env").find(|flag| flag.pair().0 == PIPE_VARIABLE) {
-            return Err(Error::PipeDirectoryGiven(flag.value.clone()));
-        }
-        let request = Request::take(run)?;
-        let choice = daemons::choose(&self.directory, &request.names)?;
-        request.grant(run, &choice, self.gpu_access)?;
-
-        // Unlike --mount, this lets a container start at boot and wait for a daemon that is later.
-        run.add("volume", format!("{}:{PIPE_DIRECTORY}", mountable(&choice.pipe_directory)?));
-        run.set_variable(PIPE_VARIABLE, PIPE_DIRECTORY);
-
-        match (run.last("ipc"), run.last("shm-size")) {
-            (None, None) => run.add("ipc", "host"),
-            (None, Some(_)) => {
-                let note =
-                    "--shm-size keeps /dev/shm private; older drivers need --ipc host instead";
-                let _ = writeln!(io::stderr(), "mps-shim: {note}");
+    pub async fn attach(&self, run: &mut Run, format: Option<Format>) -> Result<(), Error> {
+        let image = match (&self.shim_image, format) {
+            (None, _) => self.attach_gpu(run).await?,
+            (Some(_), Some(Format::Kubernetes)) => {
+                let environment = Environment::of(run, &Image::default())?;
+                Request::take(run, &environment)?;
+                Image::of(run).await?
             }
-            (Some(_), _) => {}
+            (Some(_), _) => return Err(Error::ShimImageUnused),
+        };
+        let environment = Environment::of(run, &image)?;
+        // Under Nomad the shim finds its job's and task's names by itself.
+        let name = match format {
+            Some(Format::Compose | Format::Kubernetes) => Some(run.title()),
+            _ => run.name().map(Into::into),
+        };
+        let require = (!environment.hides_gpus()).then(|| "require".into());
+        for (variable, value) in [("MPS_SHIM_MPS", require), ("MPS_SHIM_NAME", name)] {
+            if let (None, Some(value)) = (environment.get(variable), value) {
+                run.set_variable(variable, value);
+            }
         }
+        self.cell.iter().for_each(|cell| run.set_variable("MPS_SHIM_CELL", cell));
+        self.mount_shim(run)?;
+        stopping::agree(run, &image, &environment)?;
+        put_shim_first(run, &image, &environment)
+    }
+
+    /// A pull can take long, so a wrong GPU is refused before it, and a GPU is picked after it.
+    async fn attach_gpu(&self, run: &mut Run) -> Result<Image, Error> {
+        let (directory, environment) = (&self.directory, Environment::of(run, &Image::default())?);
+        let own_pipes = OwnPipes::find(run, &environment, directory)?;
+        if let Some(OwnPipes::Foreign) = own_pipes {
+            share_memory(run);
+            return Image::of(run).await;
+        }
+        let mut request = Request::take(run, &environment)?;
+        if let Some(OwnPipes::Served(uuids)) = &own_pipes {
+            own_pipes::narrow(uuids.clone(), &mut request.wanted, directory)?;
+        }
+        let choices = daemons::candidates(directory, &request.wanted)?;
+        let image = Image::of(run).await?;
+        let choice = pick::pick(directory, &request.wanted, choices).await?;
+        request.grant(run, &choice, self.gpu_access)?;
+        if own_pipes.is_none() {
+            // Unlike --mount, this lets a container start at boot and wait for a daemon that is later.
+            run.add("volume", format!("{}:{PIPE_DIRECTORY}", mountable(&choice.pipe_directory)?));
+            run.set_variable(PIPE_VARIABLE, PIPE_DIRECTORY);
+        }
+        share_memory(run);
+        Ok(image)
+    }
+
+    fn mount_shim(&self, run: &mut Run) -> Result<(), Error> {
+        if self.shim_image.is_some() || is_mounted(run, SHIM) {
+            return Ok(());
+        }
+        let binary =
+            self.binary.clone().map_or_else(env::current_exe, Ok).map_err(Error::Binary)?;
+        let (source, target) =
+            (format!("source={}", mountable(&binary)?), format!("target={SHIM}"));
+        run.add("mount", fields::join(["type=bind".into(), source, target, "readonly".into()]));
         Ok(())
     }
+}
 
-    pub fn attach_shim(&self, run: &mut Run, image: &Image) -> Result<(), Error> {
-        let binary = match &self.binary {
-            Some(path) => path.clone(),
-            None => env::current_exe().map_err(Error::Binary)?,
-        };
-        let source = format!("source={}", mountable(&binary)?);
-        let target = format!("target={SHIM}");
-        run.add("mount", fields::join(["type=bind".into(), source, target, "readonly".into()]));
-
-        let environment = Environment::of(run, image)?;
-        if environment.get("MPS_SHIM_MPS").is_none() {
-            run.set_variable("MPS_SHIM_MPS", "require");
-        }
-        stopping::agree(run, image, &environment)?;
-        put_shim_first(run, image)
+/// Older drivers crash without the daemon's `/dev/shm`.
+fn share_memory(run: &mut Run) {
+    let is_ipc =
+        |name: &str| IPC_SYSCTLS.iter().any(|start| name.replace('/', ".").starts_with(start));
+    if run.last("ipc").is_some() {
+        return;
     }
+    if run.last("shm-size").is_some() {
+        note("--shm-size keeps /dev/shm private; older drivers need --ipc host instead");
+    } else if !run.all("sysctl").any(|flag| is_ipc(&flag.value)) {
+        run.add("ipc", "host");
+    } else if !is_mounted(run, "/dev/shm") {
+        run.add("volume", "/dev/shm:/dev/shm");
+    }
+}
+
+fn is_mounted(run: &Run, path: &str) -> bool {
+    mounts(run).any(|mount| Path::new(&mount.target) == Path::new(path))
 }
 
 fn mountable(path: &Path) -> Result<String, Error> {
@@ -77,7 +127,7 @@ fn mountable(path: &Path) -> Result<String, Error> {
     absolute.filter(|text| !text.contains(':')).ok_or_else(|| Error::Unmountable(path.into()))
 }
 
-fn put_shim_first(run: &mut Run, image: &Image) -> Result<(), Error> {
+fn put_shim_first(run: &mut Run, image: &Image, environment: &Environment) -> Result<(), Error> {
     // As in Docker, any --entrypoint also sets the image's CMD aside.
     let (mut entrypoint, default_command) = match run.take("entrypoint").pop() {
         Some(flag) => (vec![flag.value], None),
@@ -90,10 +140,16 @@ fn put_shim_first(run: &mut Run, image: &Image) -> Result<(), Error> {
         run.command = default_command.unwrap_or_default();
     }
 
-    let mut words = entrypoint.iter().chain(&run.command);
-    if !Path::new(words.next().ok_or(Error::NoCommand)?).ends_with("mps-shim") {
-        entrypoint.splice(..0, [SHIM, "run", "--"].map(String::from));
+    let words = [&entrypoint[..], &run.command].concat();
+    if !first_process::is_shim(words.first().ok_or(Error::NoCommand)?) {
+        let placement = first_process::place(&words, environment);
+        placement.variables.iter().for_each(|name| run.set_variable(name, 1));
+        if let Some(after) = placement.after {
+            entrypoint.extend(run.command.drain(..after.saturating_sub(entrypoint.len())));
+            entrypoint.splice(after..after, first_process::PREFIX.map(String::from));
+        }
     } else if let Some(option) = words
+        .iter()
         .take_while(|word| *word != "--")
         .find(|word| word.starts_with("--stop-timeout") || word.starts_with("--max-stop-timeout"))
     {
@@ -114,7 +170,8 @@ mod tests {
             ..Image::default()
         };
         let mut run = Run::from_line(line)?;
-        put_shim_first(&mut run, &image)?;
+        let environment = Environment::of(&run, &image)?;
+        put_shim_first(&mut run, &image, &environment)?;
         Ok([run.entrypoint, run.command].concat().join(" ").replace(SHIM, "SHIM"))
     }
 
@@ -126,6 +183,10 @@ mod tests {
             ("", "img", "SHIM run -- default words"),
             ("serve", "--entrypoint sh img", "SHIM run -- sh"),
             ("serve", "--entrypoint '' img ls", "SHIM run -- ls"),
+            ("/init", "img", "SHIM run -- /init default words"),
+            ("/init", "-e S6_VERBOSITY=1 img", "/init SHIM run -- default words"),
+            ("", "-e S6_VERBOSITY=1 img /init serve", "/init SHIM run -- serve"),
+            ("", "-e S6_VERBOSITY=1 img /init", "/init"),
             ("/bin/mps-shim --", "img x --stop-timeout", "/bin/mps-shim -- x --stop-timeout"),
         ] {
             assert_eq!(started(entrypoint, line).unwrap(), expected);

@@ -8,7 +8,7 @@ use clap::Subcommand;
 use mps_shim_console::exit::{Exit, Outcome};
 use mps_shim_console::values::choice;
 use mps_shim_deploy::print::{self, Format};
-use mps_shim_deploy::{Error, Image, Run, Wiring};
+use mps_shim_deploy::{Error, Run, Wiring};
 
 use crate::commands::block_on;
 
@@ -28,28 +28,43 @@ pub struct Args {
 
 #[derive(Subcommand)]
 enum Verb {
+    #[command(flatten)]
+    Short(Start),
+    /// Docker's longer spelling of the same
+    #[command(subcommand, hide = true)]
+    Container(Start),
+}
+
+#[derive(Subcommand)]
+enum Start {
     /// Takes the arguments of `docker run`
-    #[command(disable_help_flag = true)]
-    Run {
-        /// Docker's options, the image, and its command
-        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
-        arguments: Vec<String>,
-    },
+    Run(Arguments),
+    /// Takes the arguments of `docker create`
+    Create(Arguments),
+}
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+struct Arguments {
+    /// Docker's options, the image, and its command
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<String>,
 }
 
 pub fn run(args: Args) -> Outcome {
-    let Verb::Run { arguments } = args.verb;
+    let (Verb::Short(start) | Verb::Container(start)) = args.verb;
+    let only_creates = matches!(start, Start::Create(_));
+    let (Start::Run(words) | Start::Create(words)) = start;
+    let Some(run) = Run::parse(&words.arguments)? else {
+        let verb = Run { only_creates, ..Run::default() }.verb();
+        return Err(become_docker(&[verb.into(), "--help".into()]).into());
+    };
+    let mut run = Run { only_creates, ..run };
     block_on(async {
-        let Some(mut run) = Run::parse(&arguments)? else {
-            return Err(become_docker(&["run".into(), "--help".into()]).into());
-        };
-        args.wiring.attach_gpu(&mut run)?;
-        let image = Image::of(&run).await?;
-        args.wiring.attach_shim(&mut run, &image)?;
-        match args.print {
-            Some(format) => io::stdout().write_all(print::render(format, &run)?.as_bytes())?,
-            None => return Err(become_docker(&run.arguments()).into()),
-        }
+        args.wiring.attach(&mut run, args.print).await?;
+        let Some(format) = args.print else { return Err(become_docker(&run.arguments()).into()) };
+        let text = print::render(format, &run, args.wiring.shim_image.as_deref())?;
+        io::stdout().write_all(text.as_bytes())?;
         Ok(Exit::SUCCESS)
     })
 }

@@ -8,6 +8,7 @@ pub mod exec;
 pub mod generate;
 pub mod health;
 pub mod run;
+pub mod runtime;
 pub mod status;
 pub mod stop;
 

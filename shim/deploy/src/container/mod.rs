@@ -9,7 +9,6 @@ use crate::flags::{Flag, Kind, absolute, kind};
 use crate::{Error, Run, fields};
 
 pub struct Container<'a> {
-    /// For the service or the job: the container's name, or else the image's.
     pub title: String,
     pub image: &'a str,
     pub entrypoint: &'a [String],
@@ -59,12 +58,9 @@ pub enum Restart {
 
 impl<'a> Container<'a> {
     pub fn read(run: &'a Run) -> Result<Self, Error> {
-        let image = run.image.split('@').next().and_then(|name| name.rsplit('/').next());
-        let name = run.last("name").map(|flag| flag.value.as_str()).filter(|name| !name.is_empty());
-        let name = name.or(image.and_then(|name| name.split(':').next())).unwrap_or("tenant");
         let settings = run.flags.iter().map(|flag| setting(flag).map(|setting| (flag, setting)));
         Ok(Self {
-            title: name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c), "-"),
+            title: run.title(),
             image: &run.image,
             entrypoint: &run.entrypoint,
             command: &run.command,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{BY_HAND, Refusal, at, push, put, yaml};
+use super::{BY_HAND, Refusal, at, escape, push, put, yaml};
 use crate::container::Setting::{self, *};
 use crate::container::{Container, Mount, MountKind};
 use crate::flags::Flag;
@@ -49,6 +49,8 @@ pub fn render<'a>(container: &Container<'a>) -> Result<String, (&'a Flag, Refusa
             aliases.iter().map(|flag| flag.value.as_str()).collect();
     }
     file["services"][title] = service;
+    // `$` starts a variable in a value, but not in a key.
+    escape(&mut file, |text| text.replace('$', "$$"));
     let detach = if detach { " --detach" } else { "" };
     let verb = if remove { "run --rm --service-ports" } else { "up" };
     Ok(format!("# Start it with: docker compose {verb}{detach} {title}\n{}", yaml::document(&file)))

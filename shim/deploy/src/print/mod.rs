@@ -1,7 +1,8 @@
-//! Writes a container out for a shell, for Compose or for Nomad.
+//! Writes a container out for a shell, for Compose, for Nomad or for Kubernetes.
 
 mod compose;
 mod hcl;
+mod kubernetes;
 mod nomad;
 mod yaml;
 
@@ -27,13 +28,19 @@ pub enum Format {
     Compose,
     /// A Nomad job with one task
     Nomad,
+    /// A pod with one container
+    Kubernetes,
 }
 
-pub fn render(format: Format, run: &Run) -> Result<String, Error> {
+/// `shim_image` is where a pod copies the shim from, if it is not mounted.
+pub fn render(format: Format, run: &Run, shim_image: Option<&str>) -> Result<String, Error> {
     let (target, text) = match format {
         Format::Command => return Ok(command(run)),
         Format::Compose => ("Compose", compose::render(&Container::read(run)?)),
         Format::Nomad => ("Nomad", nomad::render(&Container::read(run)?)),
+        Format::Kubernetes => {
+            ("Kubernetes", kubernetes::render(&Container::read(run)?, shim_image))
+        }
     };
     text.map_err(|(flag, remedy)| Error::Untranslatable { flag: flag.clone(), target, remedy })
 }
@@ -43,7 +50,7 @@ fn command(run: &Run) -> String {
         shlex::Quoter::new().allow_nul(true).join(words.iter().map(String::as_str))
     };
     let lines: Vec<_> = run.lines().iter().flat_map(quote).collect();
-    format!("docker run \\\n  {}\n", lines.join(" \\\n  "))
+    format!("docker {} \\\n  {}\n", run.verb(), lines.join(" \\\n  "))
 }
 
 /// `keys` gives the path for each option that a form knows.
@@ -75,6 +82,16 @@ fn mount(mount: &Mount, [read_only, propagation, size]: [&str; 3]) -> Result<Val
     mount.propagation.iter().for_each(|mode| *at(&mut entry, propagation) = json!(mode));
     mount.size.iter().for_each(|bytes| *at(&mut entry, size) = json!(bytes));
     if mount.has_other_options { Err(BY_HAND) } else { Ok(entry) }
+}
+
+/// Rewrites every string in it, but no key.
+fn escape(value: &mut Value, escaped: fn(&str) -> String) {
+    match value {
+        Value::String(text) => *text = escaped(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| escape(item, escaped)),
+        Value::Object(map) => map.values_mut().for_each(|item| escape(item, escaped)),
+        _ => {}
+    }
 }
 
 /// Adds to a list, which need not exist yet.

@@ -6,8 +6,8 @@ use super::hcl::{block, literal};
 use super::{BY_HAND, Refusal, at, push, put};
 use crate::container::Setting::{self, *};
 use crate::container::{Container, Mount, MountKind, Restart};
+use crate::environment::TOOLKIT_DEVICES;
 use crate::flags::Flag;
-use crate::gpu::RUNTIME_VARIABLE;
 
 /// Nomad takes a map whose keys have dots, or a block, only as a list of one map.
 const DRIVER_KEYS: &str = "add-host=extra_hosts cap-add cap-drop dns=dns_servers \
@@ -83,7 +83,7 @@ impl Job {
             Gpus(ref fields) => {
                 let [(_, Some(uuids))] = &fields[..] else { return Err(super::PLAIN_GPUS) };
                 config["runtime"] = "nvidia".into();
-                self.set_variable(RUNTIME_VARIABLE, uuids);
+                self.set_variable(TOOLKIT_DEVICES, uuids);
             }
             // Docker makes the missing source of a --volume, and Nomad does so only in this form.
             Mount(Mount { kind: MountKind::Bind, short_form: Some(ref text), .. }) => {
@@ -124,6 +124,12 @@ impl Job {
     }
 
     fn write(mut self, title: &str) -> String {
+        if ["ipc", "pid", "userns", "uts"]
+            .iter()
+            .any(|kind| self.config[format!("{kind}_mode")].is_string())
+        {
+            self.notes.push("From Nomad 2.0.4 the client's docker plugin needs allow_privileged or allowed_modes.".into());
+        }
         escape_for_client(&mut self.config);
         let mut in_task = vec![block("config", &self.config, &[])];
         match self.memory {

@@ -1,4 +1,4 @@
-//! YAML as Compose reads it, where `$` starts a variable in a value but not in a key.
+//! YAML, with every string in quotes.
 
 use serde_json::Value;
 
@@ -16,7 +16,7 @@ fn lines(value: &Value) -> Vec<String> {
             map.iter().flat_map(|(key, value)| entry(key, value)).collect()
         }
         Value::Array(items) if !items.is_empty() => items.iter().flat_map(item).collect(),
-        Value::String(text) => vec![quoted(&text.replace('$', "$$"))],
+        Value::String(text) => vec![quoted(text)],
         other => vec![other.to_string()],
     }
 }

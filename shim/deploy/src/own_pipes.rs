@@ -1,0 +1,68 @@
+//! A pipe directory that the arguments bring, as a script does that was written for plain MPS.
+
+use std::path::{Path, PathBuf};
+
+use mps_shim_mps::greeting::is_listening;
+
+use crate::container::{Mount, MountKind};
+use crate::daemons::{self, Wanted};
+use crate::environment::{Environment, PIPE_VARIABLE};
+use crate::{Error, Run};
+
+pub enum OwnPipes {
+    /// It is the directory of these GPUs under `mps-shim daemon`.
+    Served(Vec<String>),
+    /// Some other control daemon's, whose GPUs are not known.
+    Foreign,
+}
+
+impl OwnPipes {
+    /// Mounts it, if the arguments only name it.
+    pub fn find(
+        run: &mut Run,
+        environment: &Environment,
+        directory: &Path,
+    ) -> Result<Option<Self>, Error> {
+        let Some(inside) = environment.get(PIPE_VARIABLE) else { return Ok(None) };
+        let mount = mounts(run)
+            .filter(|mount| Path::new(inside).starts_with(&mount.target))
+            .max_by_key(|mount| mount.target.len());
+        let on_host = match &mount {
+            // Only the engine can look into a volume. The shim will check it.
+            Some(Mount { kind: MountKind::Volume, .. }) => return Ok(Some(Self::Foreign)),
+            Some(Mount { source: Some(source), target, .. }) => Path::new(source)
+                .join(Path::new(inside).strip_prefix(target).unwrap_or(Path::new(""))),
+            _ => PathBuf::from(inside),
+        };
+        let real = on_host.canonicalize().ok();
+        let served = daemons::served(directory).unwrap_or_default().into_iter();
+        let uuids: Vec<_> = served
+            .filter(|(_, pipes)| Some(pipes) == real.as_ref())
+            .map(|(uuid, _)| uuid)
+            .collect();
+        if uuids.is_empty() && !is_listening(&on_host) {
+            // One from an --env-file is overridden.
+            let is_typed = run.all("env").any(|flag| flag.pair().0 == PIPE_VARIABLE);
+            return if is_typed { Err(Error::NoDaemonsPipes(on_host)) } else { Ok(None) };
+        }
+        if mount.is_none() {
+            run.add("volume", format!("{inside}:{inside}"));
+        }
+        Ok(Some(if uuids.is_empty() { Self::Foreign } else { Self::Served(uuids) }))
+    }
+}
+
+/// Keeps the container to the GPUs behind its own pipe directory.
+pub fn narrow(uuids: Vec<String>, wanted: &mut Wanted, directory: &Path) -> Result<(), Error> {
+    if wanted.names.is_empty() {
+        wanted.names = uuids;
+        return Ok(());
+    }
+    let named = daemons::candidates(directory, wanted)?.into_iter().flat_map(|choice| choice.uuids);
+    wanted.names = named.filter(|uuid| uuids.contains(uuid)).collect();
+    if wanted.names.is_empty() { Err(Error::OtherGpusPipes(uuids.join(", "))) } else { Ok(()) }
+}
+
+pub fn mounts(run: &Run) -> impl Iterator<Item = Mount> {
+    ["volume", "mount", "tmpfs"].into_iter().flat_map(|name| run.all(name)).flat_map(Mount::read)
+}
