@@ -1,6 +1,7 @@
 //! `mps-shim docker run` on a real engine, with the simulated driver in the containers.
 
 mod host_network;
+mod ordinary;
 mod protection;
 
 use std::fs::{self, Permissions};

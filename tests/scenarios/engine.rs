@@ -123,7 +123,12 @@ pub struct Host {
 
 impl Host {
     pub fn without_daemon() -> Self {
-        let gpu = Gpu::setup().daemon(Daemon::NotStarted).start();
+        Self::with_gpus(1)
+    }
+
+    /// With no daemon yet.
+    pub fn with_gpus(count: usize) -> Self {
+        let gpu = Gpu::setup().gpus(count).daemon(Daemon::NotStarted).start();
         fs::remove_dir(gpu.pipe_directory()).unwrap();
         symlink("run/0", gpu.pipe_directory()).unwrap();
         Self { name: unique_name(), daemon: None, gpu, image: Image::simulator() }

@@ -1,0 +1,153 @@
+//! `mps-shim-runtime` under real engines, each of them the scenario's own.
+
+mod bench;
+pub mod node;
+mod specs;
+
+use mps_shim_tests::{Spawn, eventually};
+use serde_json::Value;
+
+use self::node::{NEEDS, Node};
+use crate::engine::{Host, VICTIM, has, succeed};
+
+const GPU: &str = "--env NVIDIA_VISIBLE_DEVICES=0";
+
+fn needs(engine: &str) -> bool {
+    has(&[&NEEDS[..], &[engine]].concat())
+}
+
+/// Given a container that runs [`VICTIM`], and the words that run a command in it.
+fn assert_covers_an_exec(node: &Node, exec: &str) -> Value {
+    let status = || -> Value {
+        serde_json::from_str(&node.succeed(&format!("{exec} mps-shim status --json"))).unwrap()
+    };
+    assert!(node.succeed(&format!("{exec} tenant init")).contains("mps=true"));
+    let variables =
+        succeed(node.command(&format!("{exec} sh -c")).arg("echo $CUDA_INJECTION64_PATH"));
+    assert_ne!(variables, "", "the command gets the agent");
+    status()
+}
+
+#[test]
+fn as_dockers_default_it_protects_a_gpus_containers_and_leaves_the_rest_alone() {
+    if !needs("dockerd --version") {
+        return;
+    }
+    let node = Node::on(Host::start()).with_docker();
+    let neighbours = node.host.gpu.neighbours(2);
+    let options = "--name web --init --read-only --cap-drop ALL --user 1000 --stop-timeout 40";
+    let victim = node.command(&format!("docker run {GPU} {options} IMAGE {VICTIM}")).start();
+    victim.expect_stdout("standing");
+    assert_eq!(assert_covers_an_exec(&node, "docker exec web")["name"], "web");
+    let timeout = succeed(node.command("docker exec web sh -c").arg("echo $MPS_SHIM_STOP_TIMEOUT"));
+    assert_eq!(timeout, "39s");
+    let stranger = node.command("docker exec --user 7 web tenant init").finish();
+    assert!(
+        stranger.stdout.contains("mps=true")
+            && stranger.stderr.contains("without the shim's agent"),
+        "{stranger:?}"
+    );
+
+    let guest = node.command(&format!("docker exec web {VICTIM}")).start();
+    guest.expect("standing");
+    node.succeed("docker stop web");
+    assert_eq!(victim.wait(), 143);
+    neighbours.assert_unhurt();
+
+    let plain = succeed(
+        node.command("docker run --rm IMAGE sh -c").arg("echo $$ $CUDA_MPS_PIPE_DIRECTORY"),
+    );
+    assert_eq!(plain, "1");
+    let refused = node.command("docker run --rm -e NVIDIA_VISIBLE_DEVICES=7 IMAGE id").finish();
+    assert_ne!(refused.status, 0);
+    assert!(refused.stderr.contains("give an index, or one of GPU-"), "{refused:?}");
+
+    // The control is under MPS, and opts out of the shim.
+    let pipes = "--ipc host -v HERE/run/0:/p -e CUDA_MPS_PIPE_DIRECTORY=/p -e MPS_SHIM_RUNTIME=off";
+    let hurts = |_| {
+        let bare =
+            node.command(&format!("docker run --name bare {GPU} {pipes} IMAGE {VICTIM}")).start();
+        bare.expect("standing");
+        node.succeed("docker rm --force bare");
+        neighbours.were_hurt()
+    };
+    assert!((0..3).any(hurts), "the control hurt nobody");
+}
+
+#[test]
+fn a_container_that_starts_before_the_daemon_is_mended_by_its_restart_policy() {
+    if !needs("dockerd --version") {
+        return;
+    }
+    let mut node = Node::on(Host::without_daemon()).with_docker();
+    let early = node
+        .command(&format!("docker run --name early --restart always {GPU} IMAGE tenant init idle"))
+        .finish();
+    assert_eq!(early.status, 69, "{early:?}");
+    assert!(early.stderr.contains("start `mps-shim daemon`"), "{early:?}");
+    node.host.start_daemon();
+    eventually("it runs under MPS", || node.succeed("docker logs early").contains("mps=true"));
+    node.succeed("docker rm --force early");
+}
+
+#[test]
+fn under_containerd_a_pods_container_gets_its_name_and_grace_period() {
+    if !needs("ctr --version") {
+        return;
+    }
+    let node = Node::on(Host::start()).with_containerd();
+    node.succeed("HERE/mps-shim runtime configure containerd --file HERE/fresh --write");
+    let effective = node.succeed("containerd --config HERE/fresh config dump");
+    assert!(
+        effective.contains("runtimes.mps-shim.options]") && effective.contains("runtimes.runc]")
+    );
+    node.succeed("ctr image import --snapshotter native HERE/image.tar");
+    let run = |annotations: &str, rest: &str| {
+        let annotations: String = annotations
+            .split(' ')
+            .map(|pair| format!(" --annotation io.kubernetes.{pair}"))
+            .collect();
+        let options = "--rm --snapshotter native --runc-binary HERE/mps-shim-runtime";
+        node.command(&format!(
+            "ctr run {options} {GPU}{annotations} docker.io/library/IMAGE {rest}"
+        ))
+    };
+    let id = &node.host.name;
+
+    let pause =
+        succeed(run("cri.container-type=sandbox", &format!("{id}-pause sh -c")).arg("echo $$"));
+    assert_eq!(pause, "1");
+
+    let neighbours = node.host.gpu.neighbours(1);
+    let pod = "cri.sandbox-namespace=team cri.sandbox-name=web-0 cri.container-name=model pod.terminationGracePeriod=45";
+    let victim = run(pod, &format!("{id} sh -c"))
+        .arg(format!("echo $MPS_SHIM_STOP_TIMEOUT; exec {VICTIM}"))
+        .start();
+    assert_eq!(victim.expect_stdout("s"), "44s");
+    victim.expect_stdout("standing");
+    let status = assert_covers_an_exec(&node, &format!("ctr task exec --exec-id guest {id}"));
+    assert_eq!(status["name"], "team/web-0/model");
+    node.succeed(&format!("ctr task kill --signal KILL {id}"));
+    assert_eq!(victim.wait(), 137);
+    neighbours.assert_unhurt();
+}
+
+#[test]
+fn under_podman_an_unchanged_image_is_protected() {
+    if !needs("podman --version") {
+        return;
+    }
+    let node = Node::on(Host::start()).with_podman();
+    let neighbours = node.host.gpu.neighbours(1);
+    let run = "podman --runtime mps-shim run --pull never";
+    let victim = node.command(&format!("{run} --name web --init {GPU} IMAGE {VICTIM}")).start();
+    victim.expect_stdout("standing");
+    assert_eq!(assert_covers_an_exec(&node, "podman exec web")["name"], "web");
+    node.succeed("podman stop web");
+    assert_eq!(victim.wait(), 143);
+    neighbours.assert_unhurt();
+
+    let refused = node.command(&format!("{run} -e NVIDIA_VISIBLE_DEVICES=7 IMAGE id")).finish();
+    assert_ne!(refused.status, 0);
+    assert!(refused.stderr.contains("give an index, or one of GPU-"), "{refused:?}");
+}
