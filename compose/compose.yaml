@@ -38,8 +38,14 @@ services:
     <<: *on-gpu
     build: ../docker/daemon
     command: [--memory-limit, 8G, --evict-faulted-after, 30s, --listen, ":9400"]
-    # Lets it name and evict the clients that keep a faulted GPU down.
+    # These let it name each client, hold its memory past its death, and evict it after a fault.
     pid: host
+    cgroup: host
+    cap_add: [SYS_PTRACE]
+    security_opt: [apparmor=unconfined]
+    # The MPS server holds descriptors for every client, and some engines allow only 1024.
+    ulimits:
+      nofile: 16384
     # Its --stop-timeout is 8s, and it may take 2 s more to end the servers.
     stop_grace_period: 11s
     volumes:
@@ -52,6 +58,9 @@ services:
     environment:
       <<: *tenant-environment
       CUDA_MPS_PINNED_DEVICE_MEM_LIMIT: 0=4G
+      MPS_SHIM_NAME: trainer
+      # With a name here, it shares an MPS server only with tenants that give the same.
+      MPS_SHIM_CELL: ${TRAINER_CELL:-}
 
   # Locked down. After a fault the shim starts the workload again in place.
   worker:
@@ -64,6 +73,7 @@ services:
     environment:
       <<: *tenant-environment
       CUDA_MPS_PINNED_DEVICE_MEM_LIMIT: 0=2G
+      MPS_SHIM_NAME: worker
       MPS_SHIM_ON_FAULT: restart
 
   # A stock image, with the host's shim mounted into it.
@@ -75,6 +85,7 @@ services:
     environment:
       <<: *tenant-environment
       CUDA_MPS_PINNED_DEVICE_MEM_LIMIT: 0=2G
+      MPS_SHIM_NAME: stock
     volumes:
       - pipes:/run/mps-shim
       - ../docker/tenant:/app:ro

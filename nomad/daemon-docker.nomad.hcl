@@ -81,8 +81,18 @@ job "mps-daemon" {
         runtime  = var.runtime
         ports    = ["shim"]
         ipc_mode = "host"
-        pid_mode = "host"
         volumes  = ["${var.directory}:/run/mps-shim"]
+
+        # These let it name each client, hold its memory past its death, and evict it after a fault.
+        pid_mode     = "host"
+        cgroupns     = "host"
+        cap_add      = ["sys_ptrace"]
+        security_opt = ["apparmor=unconfined"]
+
+        # The MPS server holds descriptors for every client, and some engines allow only 1024.
+        ulimit {
+          nofile = "16384:16384"
+        }
       }
 
       resources {

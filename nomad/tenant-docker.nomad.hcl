@@ -20,6 +20,11 @@ variable "gpu_memory" {
   default     = "4G"
 }
 
+variable "cell" {
+  description = "With a name here, it shares an MPS server only with tenants that give the same"
+  default     = ""
+}
+
 variable "memory" {
   description = "Host memory in MB"
   type        = number
@@ -93,6 +98,7 @@ job "tenant-docker" {
         NVIDIA_VISIBLE_DEVICES           = var.gpu
         CUDA_MPS_PIPE_DIRECTORY          = "/run/mps"
         CUDA_MPS_PINNED_DEVICE_MEM_LIMIT = "0=${var.gpu_memory}"
+        MPS_SHIM_CELL                    = var.cell
         MPS_SHIM_LISTEN                  = ":${NOMAD_PORT_shim}"
         MPS_SHIM_STOP_TIMEOUT            = "${var.stop_seconds}s"
       }, var.env)

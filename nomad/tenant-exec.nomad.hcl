@@ -15,6 +15,11 @@ variable "gpu_memory" {
   default     = "4G"
 }
 
+variable "cell" {
+  description = "With a name here, it shares an MPS server only with tenants that give the same"
+  default     = ""
+}
+
 variable "memory" {
   description = "Host memory in MB"
   type        = number
@@ -82,6 +87,7 @@ job "tenant-exec" {
       env = merge({
         CUDA_MPS_PIPE_DIRECTORY          = "${var.directory}/${var.gpu}"
         CUDA_MPS_PINNED_DEVICE_MEM_LIMIT = "0=${var.gpu_memory}"
+        MPS_SHIM_CELL                    = var.cell
         MPS_SHIM_LISTEN                  = "${NOMAD_ADDR_shim}"
         MPS_SHIM_STOP_TIMEOUT            = "${var.stop_seconds}s"
       }, var.env)
