@@ -43,7 +43,6 @@ pub enum Verb {
     /// Run a container with the shim and MPS wired in
     Docker(docker::Args),
     /// Set up the OCI runtime that wires the shim and MPS into any container
-    #[command(subcommand)]
     Runtime(runtime::Args),
     /// Prove on this GPU and driver which ways of leaving hurt neighbours
     ///

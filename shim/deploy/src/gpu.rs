@@ -1,8 +1,11 @@
 //! Which GPUs a container asks for, and how the engine is told to hand them over.
 
+use std::mem;
+use std::path::Path;
+
 use clap::ValueEnum;
 
-use super::daemons::{CDI_PREFIX, Choice, Wanted, node_number};
+use super::daemons::{CDI_PREFIX, Choice, Wanted, candidates, node_number};
 use super::environment::{CUDA_DEVICES, Environment, TOOLKIT_DEVICES};
 use super::flags::Flag;
 use super::{Error, Run, fields};
@@ -41,6 +44,9 @@ impl Request {
         run.take("gpus").iter().try_for_each(|flag| request.read_gpus(flag))?;
 
         let by_toolkit = environment.get(TOOLKIT_DEVICES);
+        if let (None, Some(none @ ("none" | "void"))) = (request.access, by_toolkit) {
+            return Err(Error::NoGpu(none.into()));
+        }
         if by_toolkit.is_some() || run.last("runtime").is_some_and(|flag| flag.value == "nvidia") {
             request.access.get_or_insert(Access::Runtime);
         }
@@ -68,6 +74,22 @@ impl Request {
             }
         }
         Ok(())
+    }
+
+    /// Keeps the container to these GPUs, which are behind its own pipe directory.
+    pub(crate) fn narrow(&mut self, uuids: &[String], directory: &Path) -> Result<(), Error> {
+        // A script that was written for MPS already counts as its daemon does.
+        if mem::take(&mut self.is_by_cuda) || self.wanted.names.is_empty() {
+            self.wanted.names = uuids.into();
+        }
+        let named =
+            candidates(directory, &self.wanted)?.into_iter().flat_map(|choice| choice.uuids);
+        self.wanted.names = named.filter(|uuid| uuids.contains(uuid)).collect();
+        if self.wanted.names.is_empty() {
+            Err(Error::OtherGpusPipes(uuids.join(", ")))
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn grant(
@@ -150,6 +172,7 @@ mod tests {
     fn a_request_that_cannot_be_met_is_refused() {
         for (options, access, complaint) in [
             ("--gpus 3", None, "asks for 3 GPUs"),
+            ("-e NVIDIA_VISIBLE_DEVICES=void", None, "asks for no GPU"),
             ("--gpus 0", None, "is not understood"),
             ("--gpus device=1,2", None, "is not understood"),
             ("--gpus 2,device=0", None, "asks for 2 GPUs"),

@@ -71,6 +71,8 @@ pub enum Error {
         "CUDA_MPS_PIPE_DIRECTORY is that of {0}, but another GPU is asked for; remove one of the two"
     )]
     OtherGpusPipes(String),
+    #[error("NVIDIA_VISIBLE_DEVICES={0} asks for no GPU; remove it, or use plain `docker run`")]
+    NoGpu(String),
     #[error("--shim-image is only for `--print kubernetes`; add that, or leave it out")]
     ShimImageUnused,
     #[error(

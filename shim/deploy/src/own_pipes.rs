@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use mps_shim_mps::greeting::is_listening;
 
 use crate::container::{Mount, MountKind};
-use crate::daemons::{self, Wanted};
+use crate::daemons;
 use crate::environment::{Environment, PIPE_VARIABLE};
 use crate::{Error, Run};
 
@@ -50,17 +50,6 @@ impl OwnPipes {
         }
         Ok(Some(if uuids.is_empty() { Self::Foreign } else { Self::Served(uuids) }))
     }
-}
-
-/// Keeps the container to the GPUs behind its own pipe directory.
-pub fn narrow(uuids: Vec<String>, wanted: &mut Wanted, directory: &Path) -> Result<(), Error> {
-    if wanted.names.is_empty() {
-        wanted.names = uuids;
-        return Ok(());
-    }
-    let named = daemons::candidates(directory, wanted)?.into_iter().flat_map(|choice| choice.uuids);
-    wanted.names = named.filter(|uuid| uuids.contains(uuid)).collect();
-    if wanted.names.is_empty() { Err(Error::OtherGpusPipes(uuids.join(", "))) } else { Ok(()) }
 }
 
 pub fn mounts(run: &Run) -> impl Iterator<Item = Mount> {

@@ -8,7 +8,7 @@ use mps_shim_protocol::host::cell_name;
 
 use super::environment::{Environment, PIPE_DIRECTORY, PIPE_VARIABLE, SHIM};
 use super::gpu::{Access, Request};
-use super::own_pipes::{self, OwnPipes, mounts};
+use super::own_pipes::{OwnPipes, mounts};
 use super::print::Format;
 use super::{Error, Image, Run, daemons, fields, first_process, note, pick, stopping};
 
@@ -74,7 +74,7 @@ impl Wiring {
         }
         let mut request = Request::take(run, &environment)?;
         if let Some(OwnPipes::Served(uuids)) = &own_pipes {
-            own_pipes::narrow(uuids.clone(), &mut request.wanted, directory)?;
+            request.narrow(uuids, directory)?;
         }
         let choices = daemons::candidates(directory, &request.wanted)?;
         let image = Image::of(run).await?;

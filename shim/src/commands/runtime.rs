@@ -20,8 +20,14 @@ use super::block_on;
 /// How long a command that enters a container waits for a shim that is still starting.
 const ENTRY_PATIENCE: Duration = Duration::from_secs(2);
 
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
 #[derive(Subcommand)]
-pub enum Args {
+enum Verb {
     /// Print an engine's settings with the runtime `mps-shim` added
     Configure {
         #[arg(value_parser = choice::<Engine>())]
@@ -48,16 +54,18 @@ pub enum Args {
 /// If this process was started through the link, its arguments are runc's.
 pub fn from_engine() -> Option<Args> {
     let mut arguments = env::args_os();
-    Path::new(&arguments.next()?).ends_with(PROGRAM).then(|| Args::FromEngine(arguments.collect()))
+    Path::new(&arguments.next()?)
+        .ends_with(PROGRAM)
+        .then(|| Args { verb: Verb::FromEngine(arguments.collect()) })
 }
 
 pub fn run(args: Args) -> Outcome {
-    match args {
-        Args::FromEngine(arguments) => {
+    match args.verb {
+        Verb::FromEngine(arguments) => {
             block_on(async { Err(runtime::run(&arguments).await.into()) })
         }
-        Args::Enter { target, command } => block_on(enter(target, command)),
-        Args::Configure { engine, file, write } => {
+        Verb::Enter { target, command } => block_on(enter(target, command)),
+        Verb::Configure { engine, file, write } => {
             let file = file.unwrap_or(engine.usual_file());
             match write {
                 true => engine.write(&file)?,

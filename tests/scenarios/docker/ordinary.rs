@@ -48,6 +48,8 @@ fn a_line_that_names_no_gpu_gets_one_and_is_told_which() {
         "--runtime=nvidia -e NVIDIA_DRIVER_CAPABILITIES=compute,utility -e NVIDIA_VISIBLE_DEVICES=all",
         "--gpus all,\"capabilities=compute,utility\" --cpus=40",
         "--device nvidia.com/gpu=all",
+        "--gpus=all --net=host --ipc=host -e NVIDIA_VISIBLE_DEVICES=all -v /tmp/.X11-unix:/tmp/.X11-unix",
+        "-d --privileged --gpus all,capabilities=compute --mount src=/a,dst=/src,type=bind",
     ] {
         let line = printed(&host, words);
         assert!(line.stderr.contains(&format!("picked GPU {}", gpu_of(&host, &line))), "{line:?}");
@@ -69,7 +71,7 @@ fn however_a_line_names_a_gpu_that_is_the_one() {
         "--gpus all --device /dev/nvidia1:/dev/nvidia1 --device /dev/nvidiactl",
         "--gpus all -e CUDA_VISIBLE_DEVICES=1",
         "--gpus all -e CUDA_MPS_PIPE_DIRECTORY=DIR/1 -v DIR/1:DIR/1",
-        "-e CUDA_MPS_PIPE_DIRECTORY=/all/1 -v DIR/:/all",
+        "-e CUDA_MPS_PIPE_DIRECTORY=/all/1 -v DIR/:/all -e CUDA_VISIBLE_DEVICES=0",
     ] {
         let line = printed(&host, words);
         assert_eq!((gpu_of(&host, &line), line.stderr.as_str()), (1, ""), "{words}");

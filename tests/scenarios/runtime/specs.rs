@@ -135,8 +135,11 @@ fn each_way_of_naming_a_gpu_leads_to_its_pipe_directory() {
     }
 
     let plugins = json!([{ "source": "/run/nvidia/mps/pipe", "destination": "/mps/pipe" }]);
-    let after =
-        bundle.edited(&with(spec("CUDA_MPS_PIPE_DIRECTORY=/mps/pipe", "x"), "mounts", plugins));
+    let after = bundle.edited(&with(
+        spec("NVIDIA_VISIBLE_DEVICES=0 CUDA_MPS_PIPE_DIRECTORY=/mps/pipe", "x"),
+        "mounts",
+        plugins,
+    ));
     assert_eq!((source(&after, "/run/mps"), source(&after, "/dev/shm")), (None, None));
     assert_eq!(after["process"]["args"][1], "run");
 }

@@ -101,7 +101,7 @@ fn uses_cuda(spec: &Spec, environment: &Environment) -> bool {
         .is_none_or(|list| list.split(',').any(|name| ["compute", "all"].contains(&name.trim())));
     let by_toolkit = computes && toolkit_names(spec, environment).is_some();
     let declines = environment.hides_gpus() || environment.get(PIPE_VARIABLE) == Some("/dev/null");
-    !declines && (by_toolkit || !nodes(spec).is_empty() || has_pipes(spec, environment))
+    !declines && (by_toolkit || !nodes(spec).is_empty())
 }
 
 fn toolkit_names(spec: &Spec, environment: &Environment) -> Option<String> {
