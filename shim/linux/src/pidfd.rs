@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
@@ -20,12 +20,16 @@ impl Pidfd {
         packet::watched(pidfd_open(pid, PidfdFlags::empty())?).map(Self)
     }
 
+    pub fn descriptor(&self) -> &OwnedFd {
+        self.0.get_ref()
+    }
+
     pub async fn ended(&self) {
         let _ = self.0.readable().await;
     }
 
     pub fn has_ended(&self) -> bool {
-        let mut end = [PollFd::new(std::os::fd::AsFd::as_fd(&self.0), PollFlags::POLLIN)];
+        let mut end = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
         poll(&mut end, PollTimeout::ZERO) == Ok(1)
     }
 

@@ -44,11 +44,3 @@ pub fn suspend() -> nix::Result<()> {
         sigaction(Signal::SIGTSTP, &handler).map(drop)
     }
 }
-
-/// `waitpid` for any child, with the raw status: nix loses a child that a real-time signal killed.
-pub fn next_child_change() -> Option<(Pid, i32)> {
-    let mut status = 0;
-    // SAFETY: the pointer is to a live local.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::WUNTRACED) };
-    (pid > 0).then(|| (Pid::from_raw(pid), status))
-}

@@ -60,7 +60,8 @@ impl Link {
 
     pub fn hold(&mut self, uvm: Vec<OwnedFd>, tenant: &Tenant) {
         self.held = uvm.into();
-        tenant.registration.attached(self.pid, Arc::downgrade(&self.held));
+        let process = self.process.as_ref().map(Rc::downgrade).unwrap_or_default();
+        tenant.registration.attached(self.pid, process, Arc::downgrade(&self.held));
     }
 
     /// An order that does not arrive goes unanswered, and the policy has a deadline for that.

@@ -1,11 +1,6 @@
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
-
 use mps_shim_console::exit::Exit;
-use mps_shim_linux::signal::next_child_change;
-use nix::errno::Errno;
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
+use rustix::process::{WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
 pub enum Change {
     Ended(Exit),
@@ -14,19 +9,20 @@ pub enum Change {
 
 /// Reaps every child that has ended, and tells of those that have stopped.
 pub fn changes() -> impl Iterator<Item = (Pid, Change)> {
-    std::iter::from_fn(next_child_change).map(|(pid, raw)| {
-        let status = ExitStatus::from_raw(raw);
-        let change = match (status.stopped_signal(), status.signal()) {
+    // Not through nix, which loses a child that a real-time signal killed.
+    let next = || wait(WaitOptions::NOHANG | WaitOptions::UNTRACED).ok()?;
+    std::iter::from_fn(next).map(|(pid, status)| {
+        let change = match (status.stopping_signal(), status.terminating_signal()) {
             (Some(signal), _) => Change::Stopped { signal },
             (None, Some(signal)) => Change::Ended(Exit::Signal(signal)),
-            (None, None) => Change::Ended(Exit::Code(status.code().unwrap_or_default() as u8)),
+            (None, None) => Change::Ended(Exit::Code(status.exit_status().unwrap_or(0) as u8)),
         };
-        (pid, change)
+        (Pid::from_raw(pid.as_raw_pid()), change)
     })
 }
 
 /// Exact, whereas a scan of `/proc` can miss a process that forks and exits during it.
 pub fn has_children() -> bool {
-    waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT)
-        != Err(Errno::ECHILD)
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    waitid(WaitId::All, options).err() != Some(rustix::io::Errno::CHILD)
 }

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::rc::{self, Rc};
 use std::sync::Weak;
 use std::time::Duration;
 
 use mps_shim_console::values::printable;
 use mps_shim_linux::packet;
+use mps_shim_linux::pidfd::Pidfd;
 use mps_shim_linux::unread::has_unread;
 use mps_shim_policy::{Event, Note};
 use mps_shim_preflight::PipeDirectory;
@@ -21,7 +22,6 @@ use nix::sys::socket::{
     self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr,
 };
 use nix::unistd::Pid;
-use rustix::process::{PidfdFlags, pidfd_open};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio::task::spawn_local;
@@ -51,6 +51,7 @@ struct Shared {
 }
 
 struct Client {
+    process: rc::Weak<Pidfd>,
     uvm: Weak<[OwnedFd]>,
     is_introduced: bool,
 }
@@ -75,8 +76,8 @@ impl Registration {
     }
 
     /// A daemon that came after the workload's start is found here.
-    pub fn attached(&self, pid: Pid, uvm: Weak<[OwnedFd]>) {
-        self.0.clients.borrow_mut().insert(pid, Client { uvm, is_introduced: false });
+    pub fn attached(&self, pid: Pid, process: rc::Weak<Pidfd>, uvm: Weak<[OwnedFd]>) {
+        self.0.clients.borrow_mut().insert(pid, Client { process, uvm, is_introduced: false });
         self.connect();
         self.introduce_clients();
     }
@@ -176,11 +177,9 @@ impl Registration {
             && let Some((pid, client)) = waiting.next()
         {
             client.is_introduced = true;
-            let process = rustix::process::Pid::from_raw(pid.as_raw());
-            let pidfd = process.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-            if let Some((pidfd, uvm)) = pidfd.zip(client.uvm.upgrade()) {
+            if let Some((pidfd, uvm)) = client.process.upgrade().zip(client.uvm.upgrade()) {
                 let all: Vec<_> =
-                    [&pidfd].into_iter().chain(&*uvm).map(AsRawFd::as_raw_fd).collect();
+                    [pidfd.descriptor()].into_iter().chain(&*uvm).map(AsRawFd::as_raw_fd).collect();
                 self.send(&Notice::Attached { client: pid.as_raw() as u64 }, &all);
             }
         }
