@@ -1,5 +1,6 @@
 //! Finds the tenant's processes in `/proc`, which may be that of an outer pid namespace.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::{fs, io, iter};
 
@@ -24,9 +25,8 @@ struct Member {
 
 /// The shim's descendants, and its guests with theirs.
 pub struct Processes {
-    own: Entry,
-    /// How many pid namespaces below `/proc`'s the shim is.
-    depth: usize,
+    /// Read on first use, which a workload that leaves nothing behind never comes to.
+    own: LazyCell<Own>,
     /// The end of PID 1 kills every process in its namespace, so each of them is its concern.
     is_init: bool,
     /// With start times, against the reuse of a pid.
@@ -35,23 +35,29 @@ pub struct Processes {
     out_of_reach: BTreeSet<Pid>,
 }
 
+struct Own {
+    entry: Entry,
+    /// How many pid namespaces below `/proc`'s the shim is.
+    depth: usize,
+}
+
+impl Own {
+    fn read() -> Self {
+        let pids = pids_in("/proc/self/status");
+        let entry = Entry(pids.first().copied().unwrap_or(getpid().as_raw()));
+        Self { entry, depth: pids.len().saturating_sub(1) }
+    }
+}
+
 impl Processes {
     pub fn new() -> Self {
-        let (pid, pids) = (getpid().as_raw(), pids_in("/proc/self/status"));
-        let own = Entry(pids.first().copied().unwrap_or(pid));
-        let depth = pids.len().saturating_sub(1);
-        Self {
-            own,
-            depth,
-            is_init: pid == 1,
-            guests: BTreeMap::new(),
-            out_of_reach: BTreeSet::new(),
-        }
+        let (own, is_init) = (LazyCell::new(Own::read as _), getpid().as_raw() == 1);
+        Self { own, is_init, guests: BTreeMap::new(), out_of_reach: BTreeSet::new() }
     }
 
     /// Takes in a process of this pid namespace.
     pub fn adopt(&mut self, pid: Pid, origin: Origin) -> Option<Entry> {
-        let entry = match self.depth {
+        let entry = match self.own.depth {
             0 => Entry(pid.as_raw()),
             _ => procfs::all()
                 .map(Entry)
@@ -71,7 +77,7 @@ impl Processes {
         let mut ancestors =
             iter::successors(Some(Entry(pid.as_raw())), |entry| Some(Entry(entry.stat()?.parent)))
                 .skip(1);
-        if self.depth == 0 && ancestors.any(|ancestor| ancestor == self.own) {
+        if self.own.depth == 0 && ancestors.any(|ancestor| ancestor == self.own.entry) {
             return Some(Entry(pid.as_raw()));
         }
         let members = self.members(&table().0);
@@ -132,7 +138,7 @@ impl Processes {
         for (&entry, stat) in table {
             let parent = |entry: &Entry| Some(Entry(table.get(entry)?.parent));
             let mut lineage = iter::successors(Some(entry), parent).take(table.len());
-            if !lineage.any(|above| above == self.own || self.guests.contains_key(&above))
+            if !lineage.any(|above| above == self.own.entry || self.guests.contains_key(&above))
                 && self.is_in_namespace(entry)
                 && entry.uses_gpu(stat)
             {
@@ -152,7 +158,7 @@ impl Processes {
         });
         // The guests come last, so that one that is a descendant too counts as a descendant.
         let mut pending: Vec<_> = guests.rev().map(|(&it, guest)| (it, None, guest.1)).collect();
-        let own = children.remove(&self.own).into_iter().flatten();
+        let own = children.remove(&self.own.entry).into_iter().flatten();
         pending.extend(own.map(|entry| (entry, None, Origin::Workload)));
 
         let mut members: Vec<Member> = Vec::new();
@@ -168,11 +174,11 @@ impl Processes {
 
     fn is_in_namespace(&self, entry: Entry) -> bool {
         let namespace = |entry: Entry| fs::read_link(entry.path("ns/pid")).ok();
-        self.depth == 0 || namespace(entry) == namespace(self.own)
+        self.own.depth == 0 || namespace(entry) == namespace(self.own.entry)
     }
 
     fn pid_of(&self, entry: Entry) -> Option<Pid> {
-        let pid = match self.depth {
+        let pid = match self.own.depth {
             0 => entry.0,
             depth => *pids_in(&entry.path("status")).get(depth)?,
         };
