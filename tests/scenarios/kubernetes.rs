@@ -168,10 +168,18 @@ fn the_pods_run_and_one_leaves_without_hurting_the_others() {
     let mut victim = read(&node.file("printed.yaml"));
     [&mut with_init, &mut victim].into_iter().for_each(add_plugins_part);
 
+    let here = "--gpu-access manual --directory /run/mps-shim";
+    let gpu = format!("--gpus device={} -v /dev/shm:/dev/shm", node.host.gpu.uuids()[0]);
+    let text =
+        printed(&node.host, here, &format!("--name mounted {gpu} IMAGE tenant init neighbour"));
+    fs::write(node.file("printed.yaml"), text).unwrap();
+    let mounted = read(&node.file("printed.yaml"));
+
     let mut logs = Vec::new();
     for (runtime, pod, cue) in [
         ("mps-shim", &with_runtime, "initialized mps=true"),
         ("runc", &with_init, "initialized mps=true"),
+        ("runc", &mounted, "initialized mps=true"),
         ("runc", &victim, "standing"),
     ] {
         play(&node, runtime, pod);

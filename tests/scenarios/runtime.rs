@@ -30,7 +30,7 @@ fn assert_covers_an_exec(node: &Node, exec: &str) -> Value {
 
 #[test]
 fn as_dockers_default_it_protects_a_gpus_containers_and_leaves_the_rest_alone() {
-    if !needs("dockerd --version") {
+    if !needs("dockerd --version && docker compose version") {
         return;
     }
     let node = Node::on(Host::start()).with_docker();
@@ -61,6 +61,15 @@ fn as_dockers_default_it_protects_a_gpus_containers_and_leaves_the_rest_alone() 
     let refused = node.command("docker run --rm -e NVIDIA_VISIBLE_DEVICES=7 IMAGE id").finish();
     assert_ne!(refused.status, 0);
     assert!(refused.stderr.contains("give an index, or one of GPU-"), "{refused:?}");
+
+    let service = "image: IMAGE, runtime: mps-shim, network_mode: none, stop_grace_period: 20s, \
+        environment: [NVIDIA_VISIBLE_DEVICES=0], command: [sh, -c, 'echo $$MPS_SHIM_NAME $$MPS_SHIM_STOP_TIMEOUT']";
+    let file = format!("services: {{api: {{{}}}}}", service.replace("IMAGE", &node.host.image.0));
+    std::fs::write(node.file("compose.yaml"), file).unwrap();
+    assert_eq!(
+        node.succeed("docker compose -p p --file HERE/compose.yaml run --rm -T api"),
+        "api 19s"
+    );
 
     // The control is under MPS, and opts out of the shim.
     let pipes = "--ipc host -v HERE/run/0:/p -e CUDA_MPS_PIPE_DIRECTORY=/p -e MPS_SHIM_RUNTIME=off";

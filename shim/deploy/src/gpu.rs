@@ -5,9 +5,10 @@ use std::path::Path;
 
 use clap::ValueEnum;
 
-use super::daemons::{CDI_PREFIX, Choice, Wanted, candidates, node_number};
+use super::daemons::{Choice, candidates, node_number};
 use super::environment::{CUDA_DEVICES, Environment, TOOLKIT_DEVICES};
 use super::flags::Flag;
+use super::wanted::{CDI_PREFIX, Wanted};
 use super::{Error, Run, fields};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

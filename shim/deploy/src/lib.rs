@@ -18,6 +18,7 @@ pub mod print;
 pub mod runtime;
 mod stopping;
 mod tool;
+mod wanted;
 mod wiring;
 
 use std::fmt::Display;

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 
-use crate::daemons::{Choice, Error, Wanted};
+use crate::daemons::{Choice, Error};
+use crate::wanted::Wanted;
 use crate::{note, tool};
 
 const PS_LIMIT: Duration = Duration::from_secs(10);

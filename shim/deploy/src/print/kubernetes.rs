@@ -165,7 +165,7 @@ impl Pod {
                 self.mount_memory(&mount.target, mount.size);
                 return Ok(());
             }
-            (_, None) => json!({ "emptyDir": { "medium": "" } }),
+            (_, None) => json!({ "emptyDir": {} }),
             (MountKind::Bind, Some(path)) => json!({ "hostPath": { "path": path } }),
             (MountKind::Volume, Some(name)) => {
                 json!({ "persistentVolumeClaim": { "claimName": name } })
@@ -196,7 +196,7 @@ impl Pod {
         self.notes
             .push("The cluster's plugin gives it the GPU and MPS. On GKE, add hostIPC: true.");
         self.main()["resources"]["limits"]["nvidia.com/gpu"] = 1.into();
-        let name = self.add_volume(json!({ "emptyDir": { "medium": "" } }), DELIVERY, true);
+        let name = self.add_volume(json!({ "emptyDir": {} }), DELIVERY, true);
         let mounts = json!([{ "name": name, "mountPath": DELIVERY }]);
         let copy = json!({ "name": "copy-mps-shim", "image": image, "command": ["cp", SHIM, DELIVERY], "volumeMounts": mounts });
         push(&mut self.manifest["spec"]["initContainers"], copy);

@@ -10,11 +10,12 @@ use serde_json::json;
 use super::error::Error;
 use super::platform;
 use super::spec::{self, ANNOTATION, Changes, Spec, text};
-use crate::daemons::{self, Wanted, node_number};
+use crate::daemons::{self, node_number};
 use crate::environment::{
     CUDA_DEVICES, Environment, PIPE_DIRECTORY, PIPE_VARIABLE, SHIM, TOOLKIT_DEVICES,
 };
 use crate::first_process::{self, PREFIX, is_shim};
+use crate::wanted::Wanted;
 use crate::{note, pick};
 
 const ENGINES_INITS: [&str; 3] = ["/sbin/docker-init", "/run/podman-init", "/dev/init"];
