@@ -111,12 +111,16 @@ fn oci_spec(bytes: &[u8], _: &str) {
         (directory, Builder::new_current_thread().enable_all().build().unwrap())
     });
     let wired = |spec: &mut Spec| HOST.1.block_on(wire(spec, &HOST.0, &HOST.0));
-    let (Ok(mut spec), Ok(before @ Value::Object(_))) = (from_slice::<Spec>(bytes), from_slice(bytes)) else {
+    let (Ok(mut spec), Ok(before @ Value::Object(_))) =
+        (from_slice::<Spec>(bytes), from_slice(bytes))
+    else {
         return;
     };
     let Ok(true) = wired(&mut spec) else { return };
     let after = to_value(&spec).unwrap();
-    for (place, edited) in [("", ["process", "mounts", "annotations"]), ("/process", ["args", "env", "env"])] {
+    for (place, edited) in
+        [("", ["process", "mounts", "annotations"]), ("/process", ["args", "env", "env"])]
+    {
         let fields = before.pointer(place).and_then(Value::as_object).into_iter().flatten();
         for (key, value) in fields.filter(|(key, _)| !edited.contains(&key.as_str())) {
             assert_eq!(&after.pointer(place).unwrap()[key], value);
