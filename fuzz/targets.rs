@@ -14,7 +14,7 @@ use mps_shim_mps::{control, gpus, limits, log::Log};
 use mps_shim_policy::Event;
 use mps_shim_preflight::memory_limit;
 use mps_shim_protocol::{MAX_FRAME, Order, Report, decode, encode};
-use mps_shim_serve::{http, socket, text};
+use mps_shim_serve::{http, socket};
 use mps_shim_tenant::settings;
 use serde_json::{Value, from_slice, to_value};
 use tokio::runtime::{Builder, Runtime};
@@ -55,7 +55,7 @@ fn option_values(_: &[u8], text: &str) {
 fn notify(bytes: &[u8], _: &str) {
     for line in mps_shim_tenant::notify::parse(bytes) {
         if let Ok(Event::WorkloadStatus(status)) = line {
-            assert!(!text::printable(&status).contains(char::is_control));
+            assert!(!values::printable(&status).contains(char::is_control));
         }
     }
 }

@@ -8,7 +8,8 @@ use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_preflight::probe_main;
 
 use crate::commands::{
-    daemon, docker, doctor, drill, exec, generate, health, run, runtime, status, stop,
+    daemon, docker, doctor, drill, exec, generate, gpu, health, history, ps, run, runtime, status,
+    stop, tenant,
 };
 
 /// Lets tenants of a CUDA MPS GPU end in any way without hurting their neighbours.
@@ -40,6 +41,14 @@ pub enum Verb {
     Exec(exec::Args),
     /// Run and watch one MPS control daemon for each GPU
     Daemon(daemon::Args),
+    /// On the host: show each GPU's tenants and their clients
+    Ps(ps::Args),
+    /// On the host: show the latest faults and departures
+    History(history::Args),
+    /// On the host: close, open or empty a GPU, or replace its server
+    Gpu(gpu::Args),
+    /// On the host: isolate a tenant, or let it back
+    Tenant(tenant::Args),
     /// Run a container with the shim and MPS wired in
     Docker(docker::Args),
     /// Set up the OCI runtime that wires the shim and MPS into any container
@@ -65,6 +74,10 @@ impl Verb {
             Self::Stop(args) => stop::run(args),
             Self::Exec(args) => exec::run(args),
             Self::Daemon(args) => daemon::run(args),
+            Self::Ps(args) => ps::run(args),
+            Self::History(args) => history::run(args),
+            Self::Gpu(args) => gpu::run(args),
+            Self::Tenant(args) => tenant::run(args),
             Self::Docker(args) => docker::run(args),
             Self::Runtime(args) => runtime::run(args),
             Self::Drill(args) => drill::run(args),

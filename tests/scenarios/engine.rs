@@ -140,9 +140,10 @@ impl Host {
         host
     }
 
+    /// With no hold, so that whatever protects a neighbour is the shim.
     pub fn start_daemon(&mut self) {
         self.daemon = None;
-        let mut daemon = self.gpu.shim("daemon --directory");
+        let mut daemon = self.gpu.shim("daemon --hold 0 --directory");
         let daemon = daemon.arg(self.directory()).env_remove("CUDA_MPS_PIPE_DIRECTORY").start();
         let health = format!("health --shim {}", daemon.pid());
         eventually("the daemon is ready", || self.gpu.shim(&health).finish().status == 0);

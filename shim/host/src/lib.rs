@@ -1,15 +1,16 @@
-//! The host's daemon: it keeps an MPS control daemon working on each GPU.
+//! The host's daemon: it keeps MPS servers working on each GPU, knows their tenants, and holds the
+//! memory of those that die.
 //!
-//! It never loads CUDA, and its own trouble must never become a tenant's.
+//! `machine` decides, and `effects` carries that out. It never loads CUDA, and its own trouble must
+//! never become a tenant's.
 #![forbid(unsafe_code)]
 
-mod attach;
 mod daemon;
-mod directory;
-mod fleet;
-mod monitor;
-mod orphans;
-mod status;
-mod watchdog;
+mod effects;
+mod machine;
+mod metrics;
+pub mod operator;
+mod options;
 
-pub use daemon::{Options, serve};
+pub use daemon::serve;
+pub use options::Options;

@@ -7,6 +7,7 @@ pub mod child;
 pub mod inherited;
 pub mod packet;
 pub mod pidfd;
+pub mod process;
 pub mod procfs;
 pub mod signal;
 mod terminal;

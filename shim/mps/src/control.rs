@@ -7,6 +7,8 @@ use std::time::Duration;
 use mps_shim_protocol::INJECTION_VARIABLE;
 use tokio::process::Command;
 
+use super::greeting::{Greeting, SOCKET, greet};
+use super::limits::Defaults;
 use super::tool::ask;
 
 pub use super::tool::ToolError;
@@ -26,6 +28,15 @@ pub struct Server {
     /// `ACTIVE`, `FAULT` or `INITIALIZING`.
     pub state: String,
     pub clients: Vec<i32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Servers(Vec<Server>),
+    /// How the control daemon failed to answer.
+    Missed(String),
+    /// What kept the question from reaching it.
+    NotAsked(String),
 }
 
 impl Server {
@@ -56,6 +67,57 @@ impl Control {
             }
         }
         Ok(servers)
+    }
+
+    /// Like `servers`, but tells the control daemon's trouble from the asker's own.
+    pub async fn check(&self) -> Answer {
+        let error = match self.servers().await {
+            Ok(servers) => return Answer::Servers(servers),
+            Err(error @ ToolError::Silent { .. }) => return Answer::Missed(error.to_string()),
+            Err(error @ ToolError::Start { .. }) => return Answer::NotAsked(error.cause()),
+            Err(refusal) => refusal,
+        };
+        // The tool fails too when it lacks a library or a descriptor.
+        match greet(&self.directory, self.deadline).await {
+            Greeting::Silent => Answer::Missed(error.to_string()),
+            Greeting::Dead if self.directory.join(SOCKET).exists() => {
+                Answer::Missed(error.to_string())
+            }
+            _ => Answer::NotAsked(error.to_string()),
+        }
+    }
+
+    /// For later clients, on each of its first `gpus` GPUs.
+    pub async fn limit(&self, limits: Defaults, gpus: usize) -> Result<(), ToolError> {
+        self.set(limits, gpus, "set_default", "").await?;
+        // Defaults are for later servers, and an adopted daemon has one already.
+        for server in self.server_pids().await? {
+            self.set(limits, gpus, "set", &format!(" {server}")).await?;
+        }
+        Ok(())
+    }
+
+    async fn set(
+        &self,
+        limits: Defaults,
+        gpus: usize,
+        verb: &str,
+        server: &str,
+    ) -> Result<(), ToolError> {
+        let memory = (0..gpus).filter_map(|gpu| {
+            Some(format!("{verb}_device_pinned_mem_limit{server} {gpu} {}M", limits.memory_limit?))
+        });
+        let threads = (limits.thread_percentage)
+            .map(|share| format!("{verb}_active_thread_percentage{server} {share}"));
+        for command in memory.chain(threads) {
+            // It accepts with silence or with a number, and refuses with a sentence.
+            let said = self.send(&command).await?;
+            if said.starts_with(|first: char| !first.is_ascii_digit()) {
+                let tool = format!("{TOOL}, given `{command}`,");
+                return Err(ToolError::Refused { tool, said });
+            }
+        }
+        Ok(())
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::process::Command;
 use super::tool::{ToolError, ask};
 
 /// Without persistence mode, `nvidia-smi` first wakes every GPU.
-const DEADLINE: Duration = Duration::from_secs(60);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Card {
@@ -84,7 +84,7 @@ pub fn find<'a>(cards: &'a [Card], name: &str) -> Result<&'a Card, Failure> {
     };
     let known: Vec<_> =
         cards.iter().map(|card| format!("{} ({})", card.index, card.uuid)).collect();
-    let message = format!("{name:?} names {problem}; give --gpu one of {}", known.join(", "));
+    let message = format!("{name:?} names {problem}; give one of {}", known.join(", "));
     Err(Failure::new(Exit::WrongSettings, message))
 }
 

@@ -8,8 +8,10 @@ pub mod gpus;
 pub mod greeting;
 pub mod limits;
 pub mod log;
+pub mod log_file;
 pub mod process;
 pub mod tool;
+pub mod usage;
 
 /// The second is that of control protocol 3.
 pub const DEFAULT_DIRECTORIES: [&str; 2] = ["/tmp/nvidia-mps", "/run/nvidia-mps"];

@@ -1,52 +1,14 @@
 //! The limits that a daemon gives each of its client processes.
 
-use super::control::{Control, TOOL, ToolError};
-
-#[derive(clap::Args, Clone, Copy)]
+#[derive(clap::Args, Clone, Copy, Debug, Default)]
 #[group(skip)]
 pub struct Defaults {
     /// The most memory that one client process may take on each GPU, such as 8G
     #[arg(long, env = "MPS_SHIM_MEMORY_LIMIT", value_name = "SIZE", value_parser = mebibytes)]
-    memory_limit: Option<u64>,
+    pub memory_limit: Option<u64>,
     /// The share of a GPU's threads that one client process may use
     #[arg(long, env = "MPS_SHIM_THREAD_PERCENTAGE", value_name = "PERCENT", value_parser = percentage)]
-    thread_percentage: Option<f64>,
-}
-
-impl Defaults {
-    pub async fn apply(self, control: &Control, gpus: usize) -> Result<(), ToolError> {
-        self.set(control, gpus, "set_default", "").await?;
-        // Defaults are for later servers, and a waiting tenant may have started one already.
-        for server in control.server_pids().await? {
-            self.set(control, gpus, "set", &format!(" {server}")).await?;
-        }
-        Ok(())
-    }
-
-    async fn set(
-        self,
-        control: &Control,
-        gpus: usize,
-        verb: &str,
-        server: &str,
-    ) -> Result<(), ToolError> {
-        let memory = (0..gpus).filter_map(|gpu| {
-            Some(format!("{verb}_device_pinned_mem_limit{server} {gpu} {}M", self.memory_limit?))
-        });
-        let threads = (self.thread_percentage)
-            .map(|share| format!("{verb}_active_thread_percentage{server} {share}"));
-        for command in memory.chain(threads) {
-            // It accepts with silence or with a number, and refuses with a sentence.
-            let said = control.send(&command).await?;
-            if said.starts_with(|first: char| !first.is_ascii_digit()) {
-                return Err(ToolError::Refused {
-                    tool: format!("{TOOL}, given `{command}`,"),
-                    said,
-                });
-            }
-        }
-        Ok(())
-    }
+    pub thread_percentage: Option<f64>,
 }
 
 fn mebibytes(text: &str) -> Result<u64, String> {

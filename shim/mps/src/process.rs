@@ -1,7 +1,10 @@
-//! A control daemon of our own, in a process group that it shares with its servers.
+//! A control daemon of our own, in a session that it shares with its servers.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::rc::Rc;
@@ -9,14 +12,17 @@ use std::time::Duration;
 
 use mps_shim_console::values::Brief;
 use mps_shim_linux::child::die_with_parent;
+use mps_shim_linux::process::{Process, in_new_session};
+use mps_shim_linux::procfs;
 use mps_shim_protocol::Gpu;
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::{Pid, geteuid};
+use nix::unistd::{Pid, geteuid, getpgid};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::process::Command;
 use tokio::sync::watch;
+use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::control::{Control, TOOL, ToolError, point_at};
@@ -29,12 +35,13 @@ const KILL_DEADLINE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(10);
 const LONGEST_SOCKET_PATH: usize = 107;
 const LONGEST_SOCKET_NAME: &str = "control_privileged";
+const GPUS_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("{0:?} is too long for the control daemon's sockets; choose a shorter directory")]
     PathTooLong(PathBuf),
-    #[error("cannot make {0:?}: {1}; check that its file system is writable")]
+    #[error("cannot make {0:?}: {1}")]
     Directory(PathBuf, io::Error),
     #[error(transparent)]
     Tool(#[from] ToolError),
@@ -44,11 +51,28 @@ pub enum StartError {
     Silent,
 }
 
+/// How to start a control daemon. Whoever does must be a subreaper.
+pub struct Launch<'a> {
+    pub directory: &'a Path,
+    pub gpus: &'a [Gpu],
+    pub multi_user: bool,
+    pub outlives_us: bool,
+    /// Variables by which [`ControlDaemon::running`] knows it again.
+    pub labels: &'a [(&'a str, String)],
+}
+
 pub struct ControlDaemon {
-    /// How it ended, once it has been reaped.
+    process: Rc<Process>,
+    /// How it ended, once it has.
     end: watch::Receiver<Option<String>>,
-    pid: Pid,
     last_line: Rc<RefCell<String>>,
+}
+
+/// A control daemon that an earlier process started.
+pub struct Found {
+    pub labels: BTreeMap<String, String>,
+    pub gpus: Vec<Gpu>,
+    pub daemon: ControlDaemon,
 }
 
 pub fn check_length(directory: &Path) -> Result<(), StartError> {
@@ -67,53 +91,90 @@ pub async fn can_be_multi_user() -> Result<bool, ToolError> {
     Ok(geteuid().is_root() && help.contains("-M"))
 }
 
+impl Launch<'_> {
+    /// `output` gets the log of the daemon and its servers.
+    pub fn start(&self, output: File) -> Result<ControlDaemon, StartError> {
+        check_length(self.directory)?;
+        let visible: Vec<_> = self.gpus.iter().map(|gpu| gpu.0.as_str()).collect();
+        let mut command = Command::new(TOOL);
+        in_new_session(point_at(&mut command, self.directory))
+            .env("CUDA_MPS_LOG_DIRECTORY", self.directory)
+            .env(GPUS_VARIABLE, visible.join(","))
+            .envs(self.labels.iter().cloned())
+            .arg("-f")
+            .args(self.multi_user.then_some("-M"))
+            .stdin(Stdio::null());
+        if !self.outlives_us {
+            die_with_parent(&mut command);
+        }
+        command.stdout(output.try_clone().map_err(cannot_start)?).stderr(output);
+        let mut child = command.spawn().map_err(cannot_start)?;
+        let process = Process::open(child.id().map_or(0, |pid| pid as i32));
+        Ok(ControlDaemon::new(Rc::new(process), async move {
+            child.wait().await.map_or_else(|error| error.to_string(), |end| end.to_string())
+        }))
+    }
+}
+
+fn cannot_start(cause: io::Error) -> StartError {
+    ToolError::Start { tool: TOOL.into(), cause }.into()
+}
+
 impl ControlDaemon {
-    /// `on_line` gets the log of the daemon and its servers. The caller must be a subreaper.
+    fn new(process: Rc<Process>, how_it_ends: impl Future<Output = String> + 'static) -> Self {
+        let (announce, end) = watch::channel(None);
+        spawn_local(async move { announce.send_replace(Some(how_it_ends.await)) });
+        Self { process, end, last_line: Rc::default() }
+    }
+
+    /// One that dies with this process, and whose log goes to `on_line`.
     pub fn spawn(
         directory: &Path,
         gpus: &[Gpu],
         multi_user: bool,
         on_line: impl Fn(&str) + 'static,
     ) -> Result<Self, StartError> {
-        check_length(directory)?;
-        let visible: Vec<_> = gpus.iter().map(|gpu| gpu.0.as_str()).collect();
-        let mut command = Command::new(TOOL);
-        point_at(&mut command, directory)
-            .env("CUDA_MPS_LOG_DIRECTORY", directory)
-            .env("CUDA_VISIBLE_DEVICES", visible.join(","))
-            .arg("-f")
-            .args(multi_user.then_some("-M"));
-        Self::launch(command, on_line)
-            .map_err(|cause| ToolError::Start { tool: TOOL.into(), cause }.into())
-    }
-
-    fn launch(mut command: Command, on_line: impl Fn(&str) + 'static) -> io::Result<Self> {
-        let (reader, writer) = io::pipe()?;
-        let mut lines = BufReader::new(pipe::Receiver::from_owned_fd(reader.into())?).split(b'\n');
-        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
-        let mut child = die_with_parent(&mut command).spawn()?;
-        let pid = Pid::from_raw(child.id().ok_or(io::ErrorKind::NotFound)? as i32);
-
-        let last_line = Rc::<RefCell<String>>::default();
-        let latest = last_line.clone();
-        tokio::task::spawn_local(async move {
+        let (reader, writer) = io::pipe().map_err(cannot_start)?;
+        let reader = pipe::Receiver::from_owned_fd(reader.into()).map_err(cannot_start)?;
+        let launch = Launch { directory, gpus, multi_user, outlives_us: false, labels: &[] };
+        let daemon = launch.start(OwnedFd::from(writer).into())?;
+        let (mut lines, latest) = (BufReader::new(reader).split(b'\n'), daemon.last_line.clone());
+        spawn_local(async move {
             while let Ok(Some(line)) = lines.next_segment().await {
                 let line = String::from_utf8_lossy(&line).into_owned();
                 on_line(&line);
                 latest.replace(line);
             }
         });
-        let (announce, end) = watch::channel(None);
-        tokio::task::spawn_local(async move {
-            let how =
-                child.wait().await.map_or_else(|error| error.to_string(), |end| end.to_string());
-            announce.send_replace(Some(how));
-        });
-        Ok(Self { end, pid, last_line })
+        Ok(daemon)
+    }
+
+    /// Those that have this label. Each is known by its own environment, and never by a stored pid.
+    pub fn running(label: &str) -> Vec<Found> {
+        let find = |pid| {
+            procfs::name(pid).filter(|name| TOOL.starts_with(name) && leads_group(pid, pid))?;
+            let process = Rc::new(Process::open(pid));
+            let owner = procfs::numbers(&format!("/proc/{pid}/status"), "Uid:")?;
+            let text = fs::read(format!("/proc/{pid}/environ")).ok()?;
+            let labels: BTreeMap<String, String> = (String::from_utf8_lossy(&text).split('\0'))
+                .filter_map(|pair| pair.split_once('=').map(|(key, it)| (key.into(), it.into())))
+                .collect();
+            let is_ours = owner.first() == Some(&geteuid().as_raw()) && labels.contains_key(label);
+            if !is_ours || process.has_gone() {
+                return None;
+            }
+            let gpus = labels.get(GPUS_VARIABLE)?.split(',').map(|it| Gpu(it.into())).collect();
+            let daemon = Self::new(process.clone(), async move {
+                process.ended().await;
+                process.exit_status().map_or("it has ended".into(), |end| end.to_string())
+            });
+            Some(Found { labels, gpus, daemon })
+        };
+        procfs::all().filter_map(find).collect()
     }
 
     pub fn pid(&self) -> Pid {
-        self.pid
+        Pid::from_raw(self.process.pid)
     }
 
     pub async fn answers(&self, control: &Control) -> Result<(), StartError> {
@@ -132,6 +193,11 @@ impl ControlDaemon {
         }
     }
 
+    /// True before its server can know.
+    pub fn is_ending(&self) -> bool {
+        self.process.exit_status().is_some() || self.process.has_gone()
+    }
+
     /// Says how.
     pub async fn ended(&self) -> String {
         let mut end = self.end.clone();
@@ -141,26 +207,35 @@ impl ControlDaemon {
     /// Ends the daemon and its servers, and tells whether they have all gone.
     pub async fn end(&self) -> bool {
         // It keeps no state, and a wedged one would obey nothing milder.
-        if self.end.borrow().is_none() {
-            let _ = kill(self.pid, Signal::SIGKILL);
-        }
-        let _ = killpg(self.pid, Signal::SIGCONT);
+        let _ = self.process.kill();
+        self.signal_group(Some(Signal::SIGCONT));
         if timeout(SERVER_GRACE, self.group_gone()).await.is_ok() {
             return true;
         }
-        let _ = killpg(self.pid, Signal::SIGKILL);
+        self.signal_group(Some(Signal::SIGKILL));
         timeout(KILL_DEADLINE, self.group_gone()).await.is_ok()
+    }
+
+    /// Linux gives the daemon's pid to no other process for as long as its group has a member.
+    fn signal_group(&self, signal: Option<Signal>) -> bool {
+        !self.process.has_lost_its_pid() && killpg(self.pid(), signal).is_ok()
     }
 
     async fn group_gone(&self) {
         self.ended().await;
-        let group = Pid::from_raw(-self.pid.as_raw());
+        let leader = self.process.pid;
         loop {
-            let _ = waitpid(group, Some(WaitPidFlag::WNOHANG));
-            if kill(group, None).is_err() {
+            let _ = waitpid(Pid::from_raw(-leader), Some(WaitPidFlag::WNOHANG));
+            // The server of an adopted daemon stays a zombie until init reaps it.
+            let is_member = |pid| leads_group(leader, pid) && procfs::is_running(pid);
+            if !(self.signal_group(None) && procfs::all().any(is_member)) {
                 return;
             }
             sleep(POLL).await;
         }
     }
+}
+
+fn leads_group(leader: i32, member: i32) -> bool {
+    getpgid(Some(Pid::from_raw(member))) == Ok(Pid::from_raw(leader))
 }

@@ -1,13 +1,13 @@
 //! Runs a command-line tool under a deadline.
 
-use std::io;
+use std::io::{self, Write};
+use std::pin::pin;
 use std::process::Stdio;
 use std::time::Duration;
 
 use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_console::values::Brief;
 use mps_shim_linux::child::die_with_parent;
-use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -38,32 +38,45 @@ impl ToolError {
     }
 }
 
-/// Gives the tool's standard output.
+/// Gives the tool's standard output. `input` is a line or two, and so fits in a pipe.
 pub async fn ask(
     command: &mut Command,
     input: &str,
     deadline: Duration,
 ) -> Result<String, ToolError> {
     let tool = command.as_std().get_program().to_string_lossy().into_owned();
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     let exchange = async {
-        let mut child = die_with_parent(command).kill_on_drop(true).spawn()?;
-        if let Some(mut stdin) = child.stdin.take() {
-            // A tool that leaves without reading explains itself in its output.
-            let _ = stdin.write_all(input.as_bytes()).await;
-        }
+        // It has all of its input from the start. Were we stopped while it waited for more, it would
+        // keep the control daemon's one connection.
+        let (reader, mut writer) = io::pipe()?;
+        writer.write_all(input.as_bytes()).map(|()| drop(writer))?;
+        let child = die_with_parent(command).stdin(reader).kill_on_drop(true).spawn()?;
         child.wait_with_output().await
     };
-    match timeout(deadline, exchange).await {
-        Err(_) => Err(ToolError::Silent { tool, deadline }),
-        Ok(Err(cause)) => Err(ToolError::Start { tool, cause }),
-        Ok(Ok(output)) if output.status.success() => {
+    match while_awake(deadline, exchange).await {
+        None => Err(ToolError::Silent { tool, deadline }),
+        Some(Err(cause)) => Err(ToolError::Start { tool, cause }),
+        Some(Ok(output)) if output.status.success() => {
             Ok(String::from_utf8_lossy(&output.stdout).trim().into())
         }
-        Ok(Ok(output)) => {
+        Some(Ok(output)) => {
             let said =
                 String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
             Err(ToolError::Refused { tool, said: said.trim().into() })
         }
     }
+}
+
+/// A timeout in which time counts only while this process runs: when it is stopped, frozen or
+/// starved, so may the tool be.
+async fn while_awake<T>(deadline: Duration, work: impl Future<Output = T>) -> Option<T> {
+    const SLICES: u32 = 10;
+    let mut work = pin!(work);
+    for _ in 0..SLICES {
+        if let Ok(result) = timeout(deadline / SLICES, &mut work).await {
+            return Some(result);
+        }
+    }
+    None
 }

@@ -8,6 +8,7 @@ mod departure;
 mod frame;
 pub mod host;
 mod message;
+pub mod operator;
 pub mod status;
 
 pub use code::Code;

@@ -1,4 +1,4 @@
-//! The accept loop of both servers, which bounds what their peers can take from the shim.
+//! The accept loop of each server, which bounds what their peers can take from the shim.
 
 use std::collections::VecDeque;
 use std::io;

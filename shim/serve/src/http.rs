@@ -13,6 +13,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use mps_shim_console::exit::{Exit, Failure};
+use mps_shim_console::values::printable;
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
@@ -100,7 +101,7 @@ fn route(subject: &dyn Subject, method: &Method, path: &str) -> Answer {
 fn verdict(verdict: Result<(), String>) -> Answer {
     match verdict {
         Ok(()) => line(StatusCode::OK, "ok"),
-        Err(why) => line(StatusCode::SERVICE_UNAVAILABLE, &text::printable(&why)),
+        Err(why) => line(StatusCode::SERVICE_UNAVAILABLE, &printable(&why)),
     }
 }
 

@@ -3,7 +3,7 @@
 //! It keeps no state of its subject's, and no peer can make it wait.
 #![forbid(unsafe_code)]
 
-mod connections;
+pub mod connections;
 pub mod http;
 pub mod notify;
 pub mod socket;

@@ -2,15 +2,10 @@
 
 use std::time::Duration;
 
-use mps_shim_console::values::Brief;
+use mps_shim_console::values::{Brief, printable};
 use mps_shim_protocol::status::tenant::{Client, Snapshot};
 use mps_shim_protocol::status::{Status, daemon};
 use serde_json::Value;
-
-/// Spells out control and invisible characters.
-pub fn printable(text: &str) -> String {
-    text.escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"")
-}
 
 /// JSON leaves DEL and the C1 controls as they are, and some terminals obey them.
 pub fn json(status: &Value) -> String {

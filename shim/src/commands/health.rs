@@ -1,8 +1,8 @@
 use std::io::{self, Write};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_console::values::printable;
 use mps_shim_serve::socket::Target;
-use mps_shim_serve::text::printable;
 
 use super::block_on;
 

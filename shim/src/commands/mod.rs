@@ -6,13 +6,19 @@ pub mod doctor;
 pub mod drill;
 pub mod exec;
 pub mod generate;
+pub mod gpu;
 pub mod health;
+pub mod history;
+pub mod ps;
 pub mod run;
 pub mod runtime;
 pub mod status;
 pub mod stop;
+pub mod tenant;
 
-use mps_shim_console::exit::Outcome;
+use std::io::{self, Write};
+
+use mps_shim_console::exit::{Failure, Outcome};
 
 /// Runs a verb's future on this thread alone, where `tokio::task::spawn_local` works.
 pub fn block_on(verb: impl Future<Output = Outcome>) -> Outcome {
@@ -21,4 +27,12 @@ pub fn block_on(verb: impl Future<Output = Outcome>) -> Outcome {
     // Runs when the verb first waits, by which time it has installed its handlers.
     tasks.spawn_local(async { mps_shim_linux::inherited::release_signals(None) });
     tasks.block_on(&runtime, verb)
+}
+
+/// Whether anyone still reads. A reader that has had enough is no error.
+fn print(text: &str) -> Result<bool, Failure> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        written => Ok(written.is_ok()),
+    }
 }

@@ -1,10 +1,8 @@
-use std::io::{self, Write};
-
 use mps_shim_console::exit::{Exit, Outcome};
 use mps_shim_serve::socket::Target;
 use mps_shim_serve::text;
 
-use super::block_on;
+use super::{block_on, print};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,9 +20,6 @@ pub fn run(args: Args) -> Outcome {
             true => text::json(&shim.whole_status().await?),
             false => text::readable(&shim.status().await?),
         };
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(Exit::SUCCESS),
-        }
+        print(&text).map(|_| Exit::SUCCESS)
     })
 }

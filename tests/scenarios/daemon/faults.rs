@@ -1,9 +1,6 @@
 //! Servers in FAULT, and the metrics that count them.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
-
-use mps_shim_tests::{Gpu, Process, deadline, needs_simulator};
+use mps_shim_tests::{Gpu, Process, needs_simulator};
 
 use super::{Host, OFTEN, assert_computes};
 
@@ -48,16 +45,12 @@ fn on_request_they_are_evicted() {
 #[test]
 fn metrics_and_routes_tell_the_gpus_apart() {
     needs_simulator!();
-    let host = Host::start(Gpu::setup().gpus(2), &format!("{OFTEN} --listen 127.0.0.1:0"));
-    let line = host.daemon.expect("address=");
-    let get = |route: &str| {
-        let mut stream = TcpStream::connect(line.split_once("address=").unwrap().1).unwrap();
-        stream.set_read_timeout(Some(deadline())).unwrap();
-        write!(stream, "GET {route} HTTP/1.1\r\nHost: here\r\nConnection: close\r\n\r\n").unwrap();
-        let mut response = String::new();
-        stream.read_to_string(&mut response).unwrap();
-        response
-    };
+    let host = Host::start(
+        Gpu::setup().gpus(2),
+        &format!("{OFTEN} --on-wedge report --listen 127.0.0.1:0"),
+    );
+    host.daemon.expect("address=");
+    let get = |route| host.get(route);
     assert!(get("/readyz").starts_with("HTTP/1.1 200"));
 
     let bystander = host.worker("1");

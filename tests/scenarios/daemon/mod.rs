@@ -1,8 +1,18 @@
 //! `mps-shim daemon`.
 
+mod blame;
+mod chaos;
 mod faults;
+mod holds;
 mod layout;
 mod life;
+mod maintenance;
+pub mod operator;
+mod peers;
+mod succession;
+mod tenants;
+mod trouble;
+mod upgrades;
 mod watchdog;
 
 use std::fs;

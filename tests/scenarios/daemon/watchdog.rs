@@ -61,20 +61,6 @@ fn under_replace_a_wedged_daemon_goes_and_its_tenants_come_back() {
 }
 
 #[test]
-fn by_default_a_wedged_daemon_stays_until_its_tenants_have_left() {
-    let host = Host::start(Gpu::setup(), &format!("--gpu 0 {HASTY}"));
-    let (worker, first) = (host.worker("0"), host.control_pid());
-    signal(first, Signal::SIGSTOP);
-    let wedged = host.reaches("wedged");
-    assert!(wedged["detail"].as_str().unwrap().contains("once its clients have left"), "{wedged}");
-    assert_eq!(host.ask("health").status, 1);
-    assert_computes(&worker);
-    drop(worker);
-    host.replaces(first);
-    host.worker("0");
-}
-
-#[test]
 fn under_report_a_wedged_daemon_is_left_to_recover() {
     let host = Host::start(Gpu::setup(), &format!("--gpu 0 {HASTY} --on-wedge report"));
     let first = host.control_pid();
@@ -135,7 +121,7 @@ fn a_daemon_that_waits_on_a_stopped_server_is_replaced() {
 }
 
 #[test]
-fn a_server_stuck_on_a_dead_newcomer_is_named_and_replaced_once_idle() {
+fn a_server_stuck_on_a_dead_newcomer_is_named_and_gets_a_successor() {
     let options = "--check-interval 3s --check-timeout 1s --misses 2 --log-level debug";
     let host = Host::start(Gpu::setup(), &format!("--gpu 0 {options}"));
     let (worker, first, server) = (host.worker("0"), host.control_pid(), host.server_pid());
@@ -149,12 +135,12 @@ fn a_server_stuck_on_a_dead_newcomer_is_named_and_replaced_once_idle() {
         signal(server, Signal::SIGCONT);
         host.daemon.stderr().contains(&announcement)
     });
-    let wedged = host.reaches("wedged");
-    assert!(wedged["detail"].as_str().unwrap().contains("died while it attached"), "{wedged}");
-    assert_computes(&worker);
-    drop(worker);
+    assert!(host.daemon.expect("the control daemon is wedged").contains("died while it attached"));
     host.replaces(first);
     host.worker("0");
+    assert_computes(&worker);
+    drop(worker);
+    eventually("the stuck server has gone", || !is_alive(server));
 }
 
 #[test]
@@ -194,7 +180,9 @@ fn newcomers_that_are_refused_make_it_unhealthy_and_end_no_tenant() {
     outage.begin();
     assert!(host.reaches("unattachable")["detail"].as_str().unwrap().contains("805"));
     assert_eq!(host.ask("health").status, 1);
+    host.daemon.expect("cannot start a server");
+    assert_eq!(host.control_pid(), first);
     outage.end();
-    assert_eq!(host.reaches("ready")["pid"], first);
+    host.reaches("ready");
     assert_computes(&worker);
 }

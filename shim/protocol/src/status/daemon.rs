@@ -17,6 +17,9 @@ pub struct Snapshot {
     #[serde(default)]
     pub state: Phase,
     pub stop: Option<Stop>,
+    /// Whether it can be restarted while tenants compute.
+    #[serde(default)]
+    pub keeps_servers: bool,
     pub daemons: Vec<ControlDaemon>,
 }
 
@@ -70,13 +73,15 @@ pub enum State {
     Unattachable,
     Wedged,
     Dead,
+    /// There is none, on the operator's orders.
+    Evacuated,
     #[serde(other)]
     Unknown,
 }
 
 impl State {
     pub fn is_healthy(self) -> bool {
-        matches!(self, Self::Ready | Self::Busy | Self::Full)
+        matches!(self, Self::Ready | Self::Busy | Self::Full | Self::Evacuated)
     }
 }
 

@@ -4,6 +4,7 @@
 //! not known is skipped, and a state that is not known is `Unknown`.
 
 pub mod daemon;
+pub mod host;
 pub mod tenant;
 
 use serde::{Deserialize, Serialize};

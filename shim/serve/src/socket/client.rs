@@ -2,7 +2,7 @@
 
 use std::io;
 
-use mps_shim_console::values::Brief;
+use mps_shim_console::values::{Brief, printable};
 use mps_shim_protocol::status::Status;
 use nix::unistd::{Uid, geteuid};
 use serde::de::DeserializeOwned;
@@ -15,7 +15,6 @@ use super::address::Address;
 use super::peer::{Peer, uid_of_init};
 use super::{Reply, Request};
 use crate::connections::CONNECTION_TIME;
-use crate::text::printable;
 
 /// A status holds the workload's command line, which Linux lets reach 6 MiB.
 const LONGEST_REPLY: u64 = 64 << 20;

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use client::Shim;
 pub use find::Target;
+pub use peer::Peer;
 pub use server::serve;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

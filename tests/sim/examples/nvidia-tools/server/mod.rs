@@ -42,8 +42,13 @@ pub fn main() -> io::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     prctl::set_name(c"nvidia-cuda-mps")?;
     let daemon = Channel(io::stdin().as_fd().try_clone_to_owned()?);
+    let gpus = machine::visible(&machine::gpus());
+    if let Some(code) = gpus.iter().find_map(|&gpu| refusal(gpu)) {
+        server_log!("Failed to start : {code}");
+        return Ok(());
+    }
     let mut server = Server {
-        gpus: machine::visible(&machine::gpus()),
+        gpus,
         context_limit: machine::setting("MPS_SIM_CLIENT_LIMIT").unwrap_or(48),
         clients: Vec::new(),
         coming_faults: Vec::new(),
@@ -59,6 +64,16 @@ pub fn main() -> io::Result<()> {
     server.publish()?;
     daemon.send(&server.entry.path(), &[])?;
     server.serve(&daemon)
+}
+
+/// Why the GPU takes no further server. The words are a guess.
+fn refusal(gpu: Gpu) -> Option<&'static str> {
+    let is_taken = || registry::living().any(|record| record.owner.gpus.contains(&gpu));
+    if registry::compute_mode(gpu).starts_with("Exclusive") && is_taken() {
+        return Some("CUDA-capable device(s) is/are busy or unavailable");
+    }
+    (registry::used_mib(gpu) + registry::SERVER_MIB > machine::MEMORY_MIB)
+        .then_some("out of memory")
 }
 
 impl Server {

@@ -1,5 +1,6 @@
 //! The trial client, which shows whether a newcomer can attach. It makes no context, so it takes no slot.
 
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::sync::Once;
 use std::time::Duration;
@@ -9,9 +10,20 @@ use mps_shim_linux::User;
 use mps_shim_preflight::probe::{CannotProbe, End, Probe, Running};
 use mps_shim_preflight::{memory_limit, thread_percentage};
 use mps_shim_protocol::{Code, INJECTION_VARIABLE};
+use nix::sys::signal::Signal;
 use nix::unistd::geteuid;
 
-use super::watchdog::Attach;
+use crate::machine::Attach;
+
+/// These tell of the trial's own memory, descriptors, devices or libraries, as during an upgrade.
+const OWN_TROUBLE: [Code; 6] = [
+    Code::OUT_OF_MEMORY,
+    Code::STUB_LIBRARY,
+    Code::NO_DEVICE,
+    Code(304),
+    Code::DRIVER_MISMATCH,
+    Code::COMPAT_UNSUPPORTED,
+];
 
 /// `None` where a trial could keep a tenant waiting.
 ///
@@ -39,7 +51,7 @@ pub struct Trial {
     pub hung: Option<Running>,
 }
 
-pub async fn trial(probe: Probe, hung: Option<Running>, patience: Duration) -> Trial {
+pub async fn run(probe: Probe, hung: Option<Running>, patience: Duration) -> Trial {
     static WARNED: Once = Once::new();
     let warn = |cause: &String| {
         WARNED.call_once(|| tracing::warn!(cause, "cannot check that new clients can attach"));
@@ -61,11 +73,14 @@ fn judge(end: End, patience: Duration) -> Result<Attach, String> {
         End::Attached => Attach::Attached,
         End::Refused(error) => match error.code {
             Some(Code::MPS_CLIENT_LIMIT | Code::MPS_CONNECTION_LIMIT) => Attach::Full,
-            None | Some(Code::STUB_LIBRARY) => return Err(error.text),
-            Some(code) => failed(format!("gets {code}")),
+            Some(code) if !OWN_TROUBLE.contains(&code) => failed(format!("gets {code}")),
+            _ => return Err(error.text),
         },
         End::OutsideMps => failed("runs outside MPS".into()),
         End::Hung => failed(format!("hangs for {}", Brief(patience))),
-        End::Crashed { status, .. } => failed(format!("crashes ({status})")),
+        End::Crashed { status, .. } if status.signal() == Some(Signal::SIGSEGV as i32) => {
+            failed(format!("crashes ({status})"))
+        }
+        End::Crashed { status, last_words } => return Err(format!("{status}: {last_words}")),
     })
 }

@@ -1,0 +1,111 @@
+//! Who a process is, by what the kernel and Docker's own files say.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::Duration;
+use std::{fs, iter};
+
+use mps_shim_linux::process::Process;
+use mps_shim_linux::procfs::{self, Stat};
+use nix::time::{ClockId, clock_gettime};
+use serde::Deserialize;
+
+use crate::machine::{Identity, Time, tenant_name};
+
+/// The name that a probe gives itself, in every release.
+const PROBE: &str = "mps-shim-probe";
+const MOST_ANCESTORS: usize = 32;
+const ID_LENGTH: usize = 64;
+/// `/proc` counts in these on every architecture.
+const MILLIS_A_TICK: u64 = 10;
+
+static OWN_CONTAINER: LazyLock<Option<String>> = LazyLock::new(|| cgroup_id("self"));
+
+pub fn of(process: &Process, now: Time) -> Identity {
+    let (pid, started) = (process.pid, process.started);
+    let parent = |&pid: &i32| Some(Stat::of(pid)?.parent).filter(|&parent| parent > 0);
+    let ancestors: Vec<_> = iter::successors(parent(&pid), parent).take(MOST_ANCESTORS).collect();
+    let command = procfs::name(pid).unwrap_or_default();
+    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(Duration::ZERO, Duration::from);
+    let age =
+        started.map(|ticks| uptime.saturating_sub(Duration::from_millis(ticks * MILLIS_A_TICK)));
+    let container = container(pid);
+    Identity {
+        pid,
+        started,
+        born: now.saturating_sub(age.unwrap_or_default()),
+        uid: procfs::numbers(&format!("/proc/{pid}/status"), "Uid:")
+            .and_then(|it| it.first().copied()),
+        is_probe: command == PROBE,
+        command,
+        ancestors,
+        container_name: container.as_ref().and_then(|id| docker_name(pid, id)),
+        container,
+    }
+}
+
+/// Its id, unless it is this process's own.
+pub fn container(pid: i32) -> Option<String> {
+    cgroup_id(&pid.to_string()).filter(|id| Some(id) != OWN_CONTAINER.as_ref())
+}
+
+fn cgroup_id(process: &str) -> Option<String> {
+    id_in(&fs::read_to_string(format!("/proc/{process}/cgroup")).ok()?)
+}
+
+/// Every engine puts it somewhere in the path, and a nested container's comes last.
+fn id_in(cgroups: &str) -> Option<String> {
+    let mut words = cgroups.rsplit(|letter: char| !letter.is_ascii_hexdigit());
+    words.find(|word| word.len() == ID_LENGTH).map(Into::into)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct DockerContainer {
+    name: String,
+    config: DockerConfig,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct DockerConfig {
+    labels: Option<BTreeMap<String, String>>,
+}
+
+/// Its Compose service, or else its own name. The engine is not asked, since it may be slow or stuck.
+fn docker_name(pid: i32, id: &str) -> Option<String> {
+    // The container's /etc/hostname is mounted from that directory, wherever Docker keeps its data.
+    let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
+    let suffix = format!("/containers/{id}/hostname");
+    let data = mounts.split(' ').find_map(|word| word.strip_suffix(&suffix));
+    let read = |(root, data): (&str, &str)| {
+        fs::read(Path::new(&format!("{root}{data}/containers/{id}")).join("config.v2.json")).ok()
+    };
+    let places = data.into_iter().chain(["/var/lib/docker"]);
+    // The second is the host's file system, to a container in the host's pid namespace.
+    let text = places.flat_map(|data| [("", data), ("/proc/1/root", data)]).find_map(read)?;
+    let DockerContainer { name, config } = serde_json::from_slice(&text).ok()?;
+    let service = config.labels.and_then(|mut labels| labels.remove("com.docker.compose.service"));
+    tenant_name(service.as_deref().unwrap_or(name.trim_start_matches('/')))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::id_in;
+
+    #[test]
+    fn each_engine_s_cgroup_gives_the_container() {
+        let (id, outer) = ("0123456789abcdef".repeat(4), "f".repeat(64));
+        for cgroups in [
+            format!("0::/system.slice/docker-{id}.scope\n"),
+            format!("4:memory:/docker/{id}\n0::/\n"),
+            format!("0::/../libpod-{id}.scope/container\n"),
+            format!("0::/kubepods/besteffort/pod1f2e-3d4c/cri-containerd-{id}.scope\n"),
+            format!("0::/docker/{outer}/docker/{id}\n"),
+        ] {
+            assert_eq!(id_in(&cgroups), Some(id.clone()), "{cgroups}");
+        }
+        assert_eq!(id_in("0::/user.slice/user-1000.slice/session-2.scope\n"), None);
+    }
+}

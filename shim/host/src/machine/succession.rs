@@ -1,0 +1,327 @@
+//! Which servers there should be: one for the newcomers of each place, and old ones while in use.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use mps_shim_protocol::status::daemon::State;
+use strum::{Display, EnumIter};
+use tracing::{info, warn};
+
+use super::Machine;
+use super::event::{Action, Place, ServerId, Time};
+use super::server::{Server, Stage};
+use crate::options::OnWedge;
+
+/// On one GPU.
+pub const MOST_SERVERS: usize = 8;
+/// Cells leave room for successors.
+pub const MOST_CELLS: usize = MOST_SERVERS - 3;
+/// A server that lives this long has its successor started without a pause.
+const SETTLED: Duration = Duration::from_secs(10);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// How long a fault may last before a successor takes the newcomers.
+const FAULT_PATIENCE: Duration = Duration::from_secs(1);
+/// The same where every client has a shim, and so is about to leave.
+const FAULT_PATIENCE_WITH_SHIMS: Duration = Duration::from_secs(5);
+/// For a client that called just before the link moved to show in the log.
+const LAST_CALL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter)]
+#[strum(serialize_all = "snake_case")]
+pub enum Reason {
+    Dead,
+    Wedged,
+    Unattachable,
+    Faulted,
+    Asked,
+    Displaced,
+}
+
+/// What lasts across the servers of one place.
+#[derive(Default)]
+pub struct Cell {
+    /// Why its latest server could not be started.
+    pub failure: Option<String>,
+    pub is_replacement_asked: bool,
+    /// Why a successor is starting.
+    reason: Option<Reason>,
+    idle_since: Option<Time>,
+    start_at: Time,
+    pause: Duration,
+}
+
+impl Cell {
+    pub fn ask_for_replacement(&mut self) {
+        *self = Self { is_replacement_asked: true, ..Self::default() };
+    }
+
+    fn back_off(&mut self, now: Time) {
+        self.start_at = now + self.pause;
+        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+    }
+}
+
+impl Machine {
+    pub(super) fn server_at(&self, place: &Place, stage: Stage) -> Option<ServerId> {
+        let mut servers = self.servers.iter();
+        servers.find(|(_, it)| it.place == *place && it.stage == stage).map(|(&id, _)| id)
+    }
+
+    pub(super) fn servers_of(&self, group: usize) -> impl Iterator<Item = (ServerId, &Server)> {
+        self.servers.iter().map(|(&id, it)| (id, it)).filter(move |(_, it)| it.place.group == group)
+    }
+
+    pub(super) fn settle_servers(&mut self) {
+        let in_use = self.places_in_use();
+        let common = (0..self.groups.len()).map(Place::common);
+        let places: BTreeSet<_> =
+            common.chain(self.cells.keys().cloned()).chain(in_use.iter().cloned()).collect();
+        for place in places {
+            if self.is_wanted(&place, in_use.contains(&place)) {
+                self.provide(&place);
+            } else {
+                self.withdraw(&place);
+            }
+        }
+        for id in self.servers.keys().copied().collect::<Vec<_>>() {
+            let is_busy = self.servers[&id].unseen_clients() > 0
+                || self.clients_of(id).any(|client| client.is_tenant_s());
+            self.servers.entry(id).and_modify(|server| {
+                server.busy_since = is_busy.then(|| server.busy_since.unwrap_or(self.now));
+            });
+            self.end_if_done(id);
+        }
+    }
+
+    fn is_wanted(&mut self, place: &Place, has_shims: bool) -> bool {
+        let current = self.server_at(place, Stage::Current);
+        let is_used = has_shims || current.is_some_and(|id| self.is_occupied(id));
+        let cell = self.cells.entry(place.clone()).or_default();
+        cell.idle_since = (!is_used).then(|| cell.idle_since.unwrap_or(self.now));
+        let idle_since = cell.idle_since;
+        match idle_since {
+            _ if self.stop_deadline.is_some() => false,
+            // A tenant that is saving its work may yet need a new context.
+            _ if self.is_evacuating(place.group) => is_used && current.is_some(),
+            Some(since) if place.cell.is_some() => {
+                current.is_some() && !self.has_come(since + self.rules.cell_timeout)
+            }
+            _ => true,
+        }
+    }
+
+    fn withdraw(&mut self, place: &Place) {
+        self.server_at(place, Stage::Starting).into_iter().for_each(|id| self.end(id, None));
+        if let Some(id) = self.server_at(place, Stage::Current).filter(|_| !self.keeps_servers()) {
+            self.retire(id);
+            self.actions.push(Action::Unlink(place.clone()));
+        }
+        if self.has_come(self.cells[place].start_at) {
+            self.cells.remove(place);
+        }
+    }
+
+    fn provide(&mut self, place: &Place) {
+        if self.server_at(place, Stage::Starting).is_some() {
+            return;
+        }
+        let Some(current) = self.server_at(place, Stage::Current) else {
+            // What is left of the last one may keep the GPU from the next.
+            if self.server_at(place, Stage::Ending).is_none() {
+                self.start(place, None);
+            }
+            return;
+        };
+        let Some(reason) = self.reason_to_replace(current) else { return };
+        let is_forced = self.rules.on_wedge == OnWedge::Replace && reason != Reason::Asked;
+        let has_no_successor =
+            self.cells[place].failure.is_some() || self.obstacle(place).is_some();
+        if is_forced || (has_no_successor && !self.is_occupied(current)) {
+            self.replaced(current, reason);
+            self.end(
+                current,
+                Some(format!("the control daemon is {reason}, and is being replaced")),
+            );
+        } else {
+            self.start(place, Some(reason));
+        }
+    }
+
+    fn reason_to_replace(&mut self, id: ServerId) -> Option<Reason> {
+        let server = &self.servers[&id];
+        match (server.state, self.rules.on_wedge) {
+            _ if self.cells[&server.place].is_replacement_asked => Some(Reason::Asked),
+            (_, OnWedge::Report) => None,
+            (State::Wedged, _) => Some(Reason::Wedged),
+            (State::Unattachable, _) => Some(Reason::Unattachable),
+            (State::Faulted, OnWedge::WhenIdle) => {
+                let have_shims = server.unseen_clients() == 0
+                    && self.clients_of(id).all(|client| client.shim.is_some());
+                let patience = if have_shims { FAULT_PATIENCE_WITH_SHIMS } else { FAULT_PATIENCE };
+                (server.checked >= server.watchdog.faulted_since? + patience)
+                    .then_some(Reason::Faulted)
+            }
+            _ => None,
+        }
+    }
+
+    fn start(&mut self, place: &Place, reason: Option<Reason>) {
+        if !self.has_come(self.cells[place].start_at) {
+            return;
+        }
+        if let Some(why) = self.obstacle(place) {
+            return self.cannot_start(place, why);
+        }
+        while self.servers.contains_key(&self.next_server) {
+            self.next_server += 1;
+        }
+        let server = self.next_server;
+        self.next_server += 1;
+        self.cells.entry(place.clone()).or_default().reason = reason;
+        self.servers.insert(server, Server::new(place.clone(), Stage::Starting, self.now));
+        self.actions.push(Action::Start { server, place: place.clone() });
+    }
+
+    /// What is known to rule out another server.
+    fn obstacle(&self, place: &Place) -> Option<String> {
+        let places: Vec<_> = self.servers_of(place.group).map(|(_, it)| &it.place).collect();
+        let cells: BTreeSet<_> = places.iter().filter_map(|it| it.cell.as_ref()).collect();
+        let is_new_cell = place.cell.as_ref().is_some_and(|name| !cells.contains(name));
+        if places.len() >= MOST_SERVERS {
+            Some(format!("the GPU has {MOST_SERVERS} servers, which is the most"))
+        } else if is_new_cell && cells.len() >= MOST_CELLS {
+            Some(format!("the GPU has {MOST_CELLS} cells, which is the most"))
+        } else if places.is_empty() && place.cell.is_none() {
+            None
+        } else {
+            self.groups[place.group].memory.why_no_second_server()
+        }
+    }
+
+    fn cannot_start(&mut self, place: &Place, why: String) {
+        let cell = self.cells.entry(place.clone()).or_default();
+        if cell.failure.as_ref() != Some(&why) {
+            let (gpu, cell) = (self.groups[place.group].uuid(), place.cell.as_deref());
+            warn!(gpu, cell, cause = why, "cannot start a server, and will try again");
+        }
+        (cell.failure, cell.is_replacement_asked) = (Some(why), false);
+        cell.pause = cell.pause.max(FIRST_PAUSE);
+        cell.back_off(self.now);
+        let start_at = cell.start_at;
+        self.has_come(start_at);
+    }
+
+    pub(super) fn spawned(&mut self, id: ServerId, pid: i32) {
+        self.servers.entry(id).and_modify(|server| server.control_pid = Some(pid));
+    }
+
+    /// Beside another, a server must first show that it can work at all.
+    pub(super) fn started(&mut self, id: ServerId) {
+        let Some(server) = self.servers.get(&id).filter(|it| it.stage == Stage::Starting) else {
+            return;
+        };
+        let place = server.place.clone();
+        if self.servers_of(place.group).any(|(other, _)| other != id) {
+            self.start_trial(id);
+        } else {
+            self.actions.push(Action::Link { server: id, place });
+        }
+    }
+
+    pub(super) fn linked(&mut self, id: ServerId) {
+        let Some(server) = self.servers.get(&id) else { return };
+        let place = server.place.clone();
+        if server.stage != Stage::Starting {
+            return self.actions.push(Action::Unlink(place));
+        }
+        let cell = self.cells.entry(place.clone()).or_default();
+        (cell.failure, cell.is_replacement_asked) = (None, false);
+        let reason = cell.reason.take().unwrap_or(Reason::Asked);
+        if let Some(old) = self.server_at(&place, Stage::Current) {
+            self.replaced(old, reason);
+            self.retire(old);
+        }
+        self.servers.entry(id).and_modify(|server| server.stage = Stage::Current);
+        self.groups[place.group].has_served = true;
+        self.enter(id, State::Ready, None);
+    }
+
+    pub(super) fn failed(&mut self, id: ServerId, why: String) {
+        let Some(Server { place, stage, .. }) = self.servers.get(&id) else { return };
+        match (place.clone(), *stage) {
+            (_, Stage::Ending) => return,
+            (place, Stage::Starting) => self.cannot_start(&place, why),
+            (_, stage) => {
+                self.enter(id, State::Dead, Some(why));
+                if stage == Stage::Current {
+                    self.replaced(id, Reason::Dead);
+                }
+            }
+        }
+        self.end(id, Some("its control daemon has died".into()));
+    }
+
+    pub(super) fn displaced(&mut self, id: ServerId) {
+        if self.servers.get(&id).is_some_and(|server| server.stage == Stage::Current) {
+            self.replaced(id, Reason::Displaced);
+            self.retire(id);
+        }
+    }
+
+    fn replaced(&mut self, id: ServerId, reason: Reason) {
+        let Server { place, born, control_pid: pid, .. } = &self.servers[&id];
+        let (group, cell) = (&mut self.groups[place.group], place.cell.as_deref());
+        warn!(gpu = group.uuid(), cell, pid, %reason, "replacing the control daemon");
+        *group.counts.replacements.entry(reason.to_string()).or_default() += 1;
+        let cell = self.cells.entry(place.clone()).or_default();
+        if self.now >= *born + SETTLED {
+            cell.pause = Duration::ZERO;
+        }
+        cell.failure = None;
+        cell.back_off(self.now);
+    }
+
+    fn retire(&mut self, id: ServerId) {
+        self.servers.entry(id).and_modify(|server| {
+            server.stage = Stage::Retiring { since: self.now };
+            server.check_soon();
+        });
+    }
+
+    fn end_if_done(&mut self, id: ServerId) {
+        let Server { stage: Stage::Retiring { since }, checked, .. } = self.servers[&id] else {
+            return;
+        };
+        if self.keeps_servers() {
+            return;
+        }
+        let is_occupied = self.is_occupied(id);
+        let is_overdue = self.stop_deadline.is_some_and(|deadline| self.has_come(deadline));
+        if is_overdue && is_occupied {
+            let gpu = self.groups[self.servers[&id].place.group].uuid();
+            let clients: Vec<_> = self.clients_of(id).map(|client| client.identity.pid).collect();
+            warn!(
+                gpu,
+                ?clients,
+                "clients are still attached at the stop timeout, and lose their server"
+            );
+        }
+        if is_overdue || (!is_occupied && checked >= since && self.has_come(since + LAST_CALL)) {
+            self.end(id, Some("the host's daemon is stopping".into()));
+        }
+    }
+
+    /// Any tenant that it still has is told `reason`.
+    fn end(&mut self, id: ServerId, reason: Option<String>) {
+        reason.into_iter().for_each(|reason| self.lose_clients(id, &reason));
+        let Some(server) = self.servers.get_mut(&id) else { return };
+        if server.stage == Stage::Current {
+            self.actions.push(Action::Unlink(server.place.clone()));
+        }
+        server.stage = Stage::Ending;
+        let (gpu, cell) = (self.groups[server.place.group].uuid(), server.place.cell.as_deref());
+        info!(gpu, cell, pid = server.control_pid, "ending a control daemon");
+        self.actions.push(Action::End(id));
+    }
+}

@@ -1,0 +1,108 @@
+use mps_shim_mps::log::Entry;
+use mps_shim_protocol::Departure;
+use mps_shim_protocol::host::{Admission, Directive, Notice};
+
+use super::world::{KILLED, SUCCESS, World, identity};
+use crate::machine::{Event, Identity, Place};
+
+/// For how many milliseconds client 1 is held after it has ended and `then` has happened.
+fn hold(world: &mut World, status: i32, then: impl FnOnce(&mut World)) -> u128 {
+    world.wait(1000);
+    let death = world.now;
+    world.end(1, status);
+    then(world);
+    world.wait(5000);
+    (world.released[&1] - death).as_millis()
+}
+
+fn with_a_client() -> World {
+    let mut world = World::new("");
+    world.attach(1, None);
+    world
+}
+
+#[test]
+fn only_a_client_that_left_by_itself_makes_way_for_the_next_job() {
+    let next_job = |world: &mut World| world.attach(2, None);
+    assert_eq!(hold(&mut with_a_client(), SUCCESS, |_| {}), 3000);
+    assert_eq!(hold(&mut with_a_client(), SUCCESS, next_job), 100);
+    assert_eq!(hold(&mut with_a_client(), KILLED, next_job), 3000);
+}
+
+#[test]
+fn a_fault_ends_every_hold_on_its_server() {
+    let mut world = with_a_client();
+    world.attach(2, None);
+    assert_eq!(hold(&mut world, KILLED, |world| world.fault(2)), 0);
+}
+
+#[test]
+fn a_shim_s_word_counts_for_its_own_clients_alone() {
+    for (speaker, container, held) in [(1, None, 0), (2, None, 3000), (2, Some("other"), 3000)] {
+        let mut world = World::new("");
+        world.ask(1, "owner", None);
+        world.attach(1, None);
+        let shim = world.ask(speaker, "speaker", None);
+        let identity = Identity { container: container.map(Into::into), ..identity(1) };
+        world.tell([Event::Introduced { shim, number: 7, identity }]);
+        let notice = Notice::Departed { client: 7, how: Departure::Drained };
+        assert_eq!(
+            hold(&mut world, KILLED, |world| world.tell([Event::Told { shim, notice }])),
+            held
+        );
+    }
+}
+
+#[test]
+fn those_just_admitted_count_against_the_room() {
+    let mut world = World::new("");
+    let has_room = |pid| {
+        let shim = world.ask(pid, "one of many", None);
+        let told = world.last_told(shim);
+        matches!(told, Some(Directive::Admission(Admission::Granted { has_room: true, .. })))
+    };
+    assert_eq!((1..=60).map(has_room).filter(|&has_room| has_room).count(), 47);
+}
+
+#[test]
+fn a_wedge_ends_running_clients_only_by_choice() {
+    for (on_wedge, is_replaced, is_ended) in
+        [("when-idle", true, false), ("replace", true, true), ("report", false, false)]
+    {
+        let mut world = World::new(&format!("--on-wedge {on_wedge}"));
+        let first = world.current();
+        world.attach(1, None);
+        world.servers.entry(first).and_modify(|server| server.is_wedged = true);
+        world.wait(12_000);
+        let found = (world.current() != first, !world.servers.contains_key(&first));
+        assert_eq!(found, (is_replaced, is_ended), "{on_wedge}");
+    }
+}
+
+#[test]
+fn a_lingering_client_keeps_newcomers_out_for_under_two_seconds() {
+    let mut world = with_a_client();
+    let first = world.current();
+    world.fault(1);
+    world.wait(1999);
+    assert!(world.current() != first && world.servers.contains_key(&first));
+}
+
+#[test]
+fn clients_that_cannot_be_seen_keep_their_server_until_the_log_says_otherwise() {
+    let mut world = World::new("--stop-timeout 1h");
+    let server = world.current();
+    world.log(server, &[Entry::Attached(0), Entry::Attached(0)]);
+    world.tell([Event::Stop]);
+    for has_exited in [false, true] {
+        world.log(server, &[Entry::Detached(0)]);
+        world.wait(10_000);
+        assert_eq!(world.has_exited, has_exited);
+    }
+}
+
+#[test]
+fn a_cell_s_directory_is_the_same_in_every_release() {
+    let place = Place { group: 0, cell: Some("batch".into()) };
+    assert_eq!(place.directory().as_deref(), Some("c242945ad3"));
+}

@@ -1,0 +1,60 @@
+//! The operator's end: asks the daemon, and lays its answers out.
+
+pub mod tables;
+
+use std::io;
+use std::path::PathBuf;
+
+use mps_shim_console::exit::{Exit, Failure};
+use mps_shim_console::values::{Brief, printable};
+use mps_shim_protocol::operator::{Order, Reply, Request, SOCKET};
+use mps_shim_protocol::status::host::Listing;
+use mps_shim_serve::connections::CONNECTION_TIME;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Daemon {
+    /// The daemon's --directory
+    #[arg(long, global = true, env = "MPS_SHIM_DIRECTORY", default_value = "/run/mps-shim")]
+    directory: PathBuf,
+}
+
+impl Daemon {
+    pub async fn list(&self) -> Result<Listing, Failure> {
+        self.ask(&Request::List).await
+    }
+
+    pub async fn order(&self, order: Order) -> Result<(), Failure> {
+        self.ask(&Request::Order(order)).await
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Failure> {
+        let problem = match timeout(CONNECTION_TIME, self.exchange(request)).await {
+            Ok(Ok(Ok(answer))) => return Ok(answer),
+            Ok(Ok(Err(refusal))) => {
+                return Err(Failure::new(Exit::WrongSettings, printable(&refusal)));
+            }
+            Ok(Err(error)) => format!(
+                "({error}); start `mps-shim daemon` of this release, or name its directory with --directory"
+            ),
+            Err(_) => {
+                format!("within {}; see whether it is stopped or frozen", Brief(CONNECTION_TIME))
+            }
+        };
+        let message = format!("no daemon answers in {:?} {problem}", self.directory);
+        Err(Failure::new(Exit::MpsUnavailable, message))
+    }
+
+    async fn exchange<T: DeserializeOwned>(&self, request: &Request) -> io::Result<Reply<T>> {
+        let mut stream = UnixStream::connect(self.directory.join(SOCKET)).await?;
+        stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes()).await?;
+        let mut reply = Vec::new();
+        // A refusal can come before the whole of a long request was read, which resets the connection.
+        let _ = stream.read_to_end(&mut reply).await;
+        Ok(serde_json::from_slice(&reply)?)
+    }
+}

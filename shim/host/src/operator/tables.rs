@@ -1,0 +1,137 @@
+//! `ps` and `history` as they are printed.
+
+use std::iter;
+use std::time::{Duration, UNIX_EPOCH};
+
+use mps_shim_console::values::printable;
+use mps_shim_protocol::Departure;
+use mps_shim_protocol::status::host::{Card, History, Listing, Server, Tenant};
+use mps_shim_serve::text::{listed, page, table};
+
+const SHORT_ID: usize = 12;
+
+pub fn listing(listing: &Listing) -> String {
+    let mut lines = Vec::new();
+    for card in &listing.gpus {
+        lines.extend(heading(card).iter().map(|line| printable(line)));
+        let head = [
+            "TENANT",
+            "CONTAINER",
+            "CELL",
+            "CLIENTS",
+            "MEMORY",
+            "LIMIT",
+            "AGE",
+            "COVERED",
+            "SHIM",
+            "BLAMED",
+        ];
+        lines.extend(
+            headed(head, card.tenants.iter().map(tenant)).iter().map(|row| format!("  {row}")),
+        );
+        lines.push(String::new());
+    }
+    let culprits = listing.culprits.iter().map(|it| {
+        [
+            Some(it.name.clone()),
+            Some(it.faults_blamed.to_string()),
+            it.last_fault_unix_seconds.map(time),
+            it.restriction.map(|restriction| restriction.to_string()),
+        ]
+    });
+    lines.extend(headed(["CULPRIT", "FAULTS", "LATEST", "RESTRICTION"], culprits));
+    lines.pop_if(|line| line.is_empty());
+    page(&lines)
+}
+
+fn heading(card: &Card) -> Vec<String> {
+    let memory = card.memory_used_bytes.zip(card.memory_total_bytes);
+    let memory = memory.map(|(used, total)| format!("  {} of {}", size(used), size(total)));
+    let first =
+        format!("GPU {}  {}  {}{}", card.index, card.uuid, card.state, memory.unwrap_or_default());
+    let split =
+        card.split_seconds.map(|it| format!("split for {}: its servers take turns", age(it)));
+    let servers = listed(card.servers.iter().map(server)).filter(|_| card.servers.len() > 1);
+    let outsiders = listed(card.outsiders.iter().map(|it| format!("{} ({})", it.pid, it.command)));
+    let notes = [
+        card.detail.clone(),
+        split,
+        servers.map(|list| format!("servers: {list}")),
+        outsiders.map(|list| format!("outside these servers: {list}")),
+    ];
+    iter::once(first).chain(notes.into_iter().flatten().map(|note| format!("  {note}"))).collect()
+}
+
+fn server(server: &Server) -> String {
+    let cell = server.cell.as_ref().map(|name| format!(" for cell {name}")).unwrap_or_default();
+    let role = if server.current { "current" } else { "not current" };
+    format!("{}{cell} ({role}, {}, {} attached)", server.id, server.state, server.clients)
+}
+
+fn tenant(tenant: &Tenant) -> [Option<String>; 10] {
+    let pids = tenant.clients.iter().map(|client| client.pid.to_string());
+    let pids = pids.reduce(|all, pid| format!("{all},{pid}"));
+    let covered = tenant.clients.iter().all(|client| client.covered);
+    [
+        Some(tenant.name.clone()),
+        tenant.container.as_ref().map(|id| id.chars().take(SHORT_ID).collect()),
+        tenant.cell.clone(),
+        pids.clone().or(tenant.waiting.as_ref().map(|_| "waiting".into())),
+        pids.as_ref().map(|_| size(tenant.memory_bytes)),
+        tenant.memory_limit.clone(),
+        Some(age(tenant.age_seconds)),
+        pids.map(|_| if covered { "yes" } else { "no" }.into()),
+        Some(tenant.shim_version.clone().unwrap_or_else(|| "none".into())),
+        Some(tenant.faults_blamed.to_string()),
+    ]
+}
+
+pub fn history(history: &History) -> String {
+    let gpu = |uuid: &String| Some(uuid.chars().take(SHORT_ID).collect());
+    let faults = history.faults.iter().map(|it| {
+        let culprit = it.culprit.clone().unwrap_or_else(|| "unknown".into());
+        let (cause, victims) = (Some(it.cause.clone()), listed(it.victims.iter().cloned()));
+        [Some(time(it.unix_seconds)), gpu(&it.gpu), it.cell.clone(), Some(culprit), cause, victims]
+    });
+    let departures = history.departures.iter().map(|it| {
+        let (how, covered) =
+            (it.how.map_or("unknown", Departure::name), if it.covered { "yes" } else { "no" });
+        let [tenant, pid, how, covered] =
+            [&it.tenant, &it.pid.to_string(), how, covered].map(|cell| Some(cell.to_owned()));
+        [Some(time(it.unix_seconds)), gpu(&it.gpu), tenant, pid, how, covered]
+    });
+    let mut lines = headed(["DEPARTED", "GPU", "TENANT", "PID", "HOW", "COVERED"], departures);
+    lines.extend(lines.first().map(|_| String::new()));
+    lines.extend(headed(["FAULTED", "GPU", "CELL", "CULPRIT", "CAUSE", "VICTIMS"], faults));
+    lines.extend(history.faults.is_empty().then(|| "no faults".into()));
+    page(&lines)
+}
+
+/// Nothing if there are no rows.
+fn headed<const COLUMNS: usize>(
+    head: [&str; COLUMNS],
+    rows: impl ExactSizeIterator<Item = [Option<String>; COLUMNS]>,
+) -> Vec<String> {
+    let head = (rows.len() > 0).then(|| head.map(Into::into));
+    table(
+        head.into_iter().chain(rows.map(|row| row.map(|cell| cell.unwrap_or_else(|| "-".into())))),
+    )
+}
+
+fn size(bytes: u64) -> String {
+    format!("{} MiB", bytes >> 20)
+}
+
+fn age(seconds: f64) -> String {
+    match seconds as u64 {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+fn time(unix_seconds: f64) -> String {
+    let time = UNIX_EPOCH + Duration::from_secs((unix_seconds as u32).into());
+    humantime::format_rfc3339_seconds(time).to_string()
+}

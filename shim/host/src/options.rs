@@ -1,0 +1,107 @@
+//! The daemon's options.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use mps_shim_console::values::{choice, duration, switch};
+use mps_shim_mps::limits::Defaults;
+use mps_shim_serve::http;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// An index, a UUID, or several with commas that share one daemon; repeatable [default: a daemon for each GPU]
+    #[arg(long, env = "MPS_SHIM_GPU")]
+    pub(crate) gpu: Vec<String>,
+    /// Where the pipe directories go
+    #[arg(long, env = "MPS_SHIM_DIRECTORY", default_value = "/run/mps-shim")]
+    pub(crate) directory: PathBuf,
+    #[command(flatten)]
+    pub(crate) rules: Rules,
+    /// Serve /livez, /readyz, /status and /metrics on this address
+    #[arg(long, env = "MPS_SHIM_LISTEN", value_name = "ADDR", value_parser = http::parse_address)]
+    pub(crate) listen: Option<SocketAddr>,
+    /// The name by which status, health and stop find this process
+    #[arg(long, env = "MPS_SHIM_NAME", default_value = "daemon")]
+    pub(crate) name: String,
+}
+
+#[derive(clap::Args, Clone, Copy, Debug)]
+#[group(skip)]
+pub struct Rules {
+    #[command(flatten)]
+    pub limits: Defaults,
+    /// How long a dead client's memory stays mapped, for its work to end; 0 turns that off
+    #[arg(long, env = "MPS_SHIM_HOLD", value_name = "DURATION", default_value = "3s", value_parser = duration)]
+    pub hold: Duration,
+    /// What to do with a daemon that is wedged, or to which new clients cannot attach
+    #[arg(long, env = "MPS_SHIM_ON_WEDGE", default_value = "when-idle", value_parser = choice::<OnWedge>())]
+    pub on_wedge: OnWedge,
+    /// What to do with a tenant that is blamed for two faults in ten minutes
+    #[arg(long, env = "MPS_SHIM_ON_CULPRIT", default_value = "report", value_parser = choice::<OnCulprit>())]
+    pub on_culprit: OnCulprit,
+    /// Kill the clients that hold a server in FAULT for this long [default: never]
+    #[arg(long, env = "MPS_SHIM_EVICT_FAULTED_AFTER", value_name = "DURATION", value_parser = duration)]
+    pub evict_faulted_after: Option<Duration>,
+    /// How long an empty cell keeps its server
+    #[arg(long, env = "MPS_SHIM_CELL_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    pub cell_timeout: Duration,
+    /// Let the servers outlive this process, for the next daemon to adopt
+    #[arg(long, env = "MPS_SHIM_KEEP_SERVERS", value_parser = switch)]
+    pub keep_servers: bool,
+    /// How long a stop waits for clients to leave
+    #[arg(long, env = "MPS_SHIM_STOP_TIMEOUT", value_name = "DURATION", default_value = "7s", value_parser = duration)]
+    pub stop_timeout: Duration,
+    /// How often each daemon is asked for its state
+    #[arg(long, env = "MPS_SHIM_CHECK_INTERVAL", value_name = "DURATION", default_value = "2s", value_parser = period)]
+    pub check_interval: Duration,
+    /// How long it has to answer
+    #[arg(long, env = "MPS_SHIM_CHECK_TIMEOUT", value_name = "DURATION", default_value = "2s", value_parser = period)]
+    pub check_timeout: Duration,
+    /// How many checks in a row must fail before --on-wedge applies
+    #[arg(long, env = "MPS_SHIM_MISSES", value_name = "N", default_value = "3", value_parser = misses)]
+    pub misses: u32,
+    /// How often a trial client attaches
+    #[arg(long, env = "MPS_SHIM_ATTACH_INTERVAL", value_name = "DURATION", default_value = "30s", value_parser = period)]
+    pub attach_interval: Duration,
+    /// How long it may take
+    #[arg(long, env = "MPS_SHIM_ATTACH_TIMEOUT", value_name = "DURATION", default_value = "10s", value_parser = period)]
+    pub attach_timeout: Duration,
+    /// Whether one server takes clients of every uid. It is found out, and no option.
+    #[arg(skip)]
+    pub multi_user: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnWedge {
+    /// Send newcomers to a successor, and end it once it has no client
+    WhenIdle,
+    /// Replace it at once, which ends its running clients
+    Replace,
+    /// Only say so
+    Report,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnCulprit {
+    /// Only say so
+    Report,
+    /// Start it in a cell of its own from then on
+    Isolate,
+    /// Keep it out
+    Refuse,
+}
+
+fn period(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|&period| period >= Duration::from_millis(50))
+        .ok_or_else(|| "give at least 50ms".into())
+}
+
+fn misses(text: &str) -> Result<u32, String> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|&count| count > 0)
+        .ok_or_else(|| "give a whole number from 1 up".into())
+}

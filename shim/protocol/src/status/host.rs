@@ -1,0 +1,152 @@
+//! Who is on the host's GPUs, and what has happened there: what `ps` and `history` print.
+//!
+//! Pids are those of the daemon's namespace, and 0 for a process outside it.
+
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+use super::daemon::State;
+use crate::{Departure, Gpu};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Listing {
+    pub gpus: Vec<Card>,
+    /// Those that have been blamed, isolated or refused, running or not.
+    pub culprits: Vec<Culprit>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Card {
+    pub index: u32,
+    pub uuid: String,
+    /// The cordon's name, or `stopping`, or else the control daemon's [`State`].
+    pub state: String,
+    pub detail: Option<String>,
+    pub cordon: Option<Cordon>,
+    pub memory_used_bytes: Option<u64>,
+    pub memory_total_bytes: Option<u64>,
+    /// Since `nvidia-smi` was asked.
+    pub memory_age_seconds: Option<f64>,
+    /// For how long several servers have had clients, and so taken turns.
+    pub split_seconds: Option<f64>,
+    pub servers: Vec<Server>,
+    /// An operator's `replace` is under way.
+    pub replacing: bool,
+    /// Why the latest server could not be started.
+    pub start_failure: Option<String>,
+    /// Dead clients whose memory is still mapped.
+    pub holds: usize,
+    pub tenants: Vec<Tenant>,
+    /// Processes that use the GPU outside the daemon's servers.
+    pub outsiders: Vec<Client>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Cordon {
+    Evacuating,
+    /// Nothing is left on the GPU.
+    Evacuated,
+    #[serde(other)]
+    Cordoned,
+}
+
+/// A control daemon, with its MPS server.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Server {
+    pub id: u32,
+    pub cell: Option<String>,
+    /// Whether it takes the newcomers.
+    pub current: bool,
+    pub state: State,
+    pub control_pid: Option<i32>,
+    pub server_pid: Option<i32>,
+    pub clients: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tenant {
+    pub name: String,
+    /// Its id.
+    pub container: Option<String>,
+    pub cell: Option<String>,
+    pub shim: bool,
+    pub shim_version: Option<String>,
+    pub shim_pid: Option<i32>,
+    /// Why its workload has not been admitted.
+    pub waiting: Option<String>,
+    pub age_seconds: f64,
+    pub memory_bytes: u64,
+    /// For each of its client processes.
+    pub memory_limit: Option<String>,
+    pub stop_timeout_seconds: Option<f64>,
+    pub faults_blamed: u64,
+    pub clients: Vec<Client>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Client {
+    pub pid: i32,
+    pub command: String,
+    pub memory_bytes: Option<u64>,
+    /// The daemon has its UVM descriptors.
+    pub covered: bool,
+    pub server: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Culprit {
+    pub name: String,
+    pub faults_blamed: u64,
+    pub last_fault_unix_seconds: Option<f64>,
+    pub last_fault_gpu: Option<Gpu>,
+    pub restriction: Option<Restriction>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Restriction {
+    Refused,
+    #[serde(other)]
+    Isolated,
+}
+
+/// Each list has the oldest first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    pub faults: Vec<Fault>,
+    pub departures: Vec<Departed>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Fault {
+    pub unix_seconds: f64,
+    pub gpu: String,
+    pub cell: Option<String>,
+    /// None where it is unknown.
+    pub culprit: Option<String>,
+    pub cause: String,
+    pub victims: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Departed {
+    pub unix_seconds: f64,
+    pub gpu: String,
+    pub tenant: String,
+    pub pid: i32,
+    /// None where it is unknown.
+    pub how: Option<Departure>,
+    pub covered: bool,
+}

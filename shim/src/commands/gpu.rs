@@ -1,0 +1,185 @@
+use std::time::{Duration, Instant};
+
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_console::values::{duration, printable};
+use mps_shim_host::operator::Daemon;
+use mps_shim_mps::gpus;
+use mps_shim_protocol::Gpu;
+use mps_shim_protocol::operator::Order;
+use mps_shim_protocol::status::host::{Card, Client, Cordon, Listing, Tenant};
+use mps_shim_serve::text::listed;
+use tokio::time::sleep;
+
+use super::{block_on, print};
+
+const POLL: Duration = Duration::from_millis(50);
+/// A server's start and its trial client each have a deadline within this.
+const SERVER_PATIENCE: Duration = Duration::from_secs(60);
+/// For a client with no shim to leave by itself, or for its shim to register with a new daemon.
+const STRAGGLER_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Admit no new tenant
+    Cordon(Which),
+    /// Admit tenants again
+    Uncordon(Which),
+    /// Cordon it, and stop its tenants and then its servers; exit 0 once it is free, or else 1
+    Evacuate {
+        #[command(flatten)]
+        which: Which,
+        /// How long to wait; the evacuation goes on afterwards [default: as long as its shims may take]
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        timeout: Option<Duration>,
+    },
+    /// Send newcomers to a new server; running tenants stay on the old one
+    Replace(Which),
+}
+
+#[derive(clap::Args)]
+struct Which {
+    /// An index, a UUID or its beginning, several with commas, or `all`
+    gpu: String,
+}
+
+pub fn run(Args { verb, daemon }: Args) -> Outcome {
+    block_on(async {
+        let (which, order): (_, fn(String) -> Order) = match &verb {
+            Verb::Cordon(which) => (which, Order::Cordon),
+            Verb::Uncordon(which) => (which, Order::Uncordon),
+            Verb::Evacuate { which, .. } => (which, Order::Evacuate),
+            Verb::Replace(which) => (which, Order::Replace),
+        };
+        let cards = chosen(daemon.list().await?, &which.gpu)?;
+        for card in &cards {
+            daemon.order(order(card.uuid.clone())).await?;
+        }
+        let (began, mut all_done) = (Instant::now(), true);
+        for card in &cards {
+            all_done &= match verb {
+                Verb::Cordon(_) => say(card, "is cordoned").map(|()| true),
+                Verb::Uncordon(_) => open(&daemon, card).await,
+                Verb::Evacuate { timeout, .. } => evacuate(&daemon, card, began, timeout).await,
+                Verb::Replace(_) => replace(&daemon, card).await,
+            }?;
+        }
+        Ok(if all_done { Exit::SUCCESS } else { Exit::NEGATIVE })
+    })
+}
+
+fn chosen(listing: Listing, names: &str) -> Result<Vec<Card>, Failure> {
+    if names.trim().eq_ignore_ascii_case("all") {
+        return Ok(listing.gpus);
+    }
+    let (name, driver) = (String::new(), String::new());
+    let known = |it: &Card| gpus::Card {
+        index: it.index,
+        uuid: Gpu(it.uuid.clone()),
+        name: name.clone(),
+        driver: driver.clone(),
+    };
+    let known: Vec<_> = listing.gpus.iter().map(known).collect();
+    let indices = names.split(',').map(|name| Ok(gpus::find(&known, name)?.index));
+    let indices = indices.collect::<Result<Vec<_>, Failure>>()?;
+    Ok(listing.gpus.into_iter().filter(|card| indices.contains(&card.index)).collect())
+}
+
+fn say(card: &Card, words: &str) -> Result<(), Failure> {
+    print(&format!("GPU {} {}\n", card.index, printable(words))).map(drop)
+}
+
+async fn afresh(daemon: &Daemon, card: &Card) -> Result<Card, Failure> {
+    let gone = || Failure::new(Exit::MpsUnavailable, "the daemon no longer serves that GPU");
+    daemon.list().await?.gpus.into_iter().find(|it| it.uuid == card.uuid).ok_or_else(gone)
+}
+
+fn current_server(card: &Card) -> Option<u32> {
+    card.servers.iter().find(|it| it.current && it.cell.is_none()).map(|server| server.id)
+}
+
+/// Waits for a current server other than `old`, and says why if none comes.
+async fn has_server(daemon: &Daemon, card: &Card, old: Option<u32>) -> Result<bool, Failure> {
+    let began = Instant::now();
+    loop {
+        let card = afresh(daemon, card).await?;
+        if current_server(&card).is_some_and(|current| Some(current) != old) {
+            return Ok(true);
+        }
+        let late = (began.elapsed() > SERVER_PATIENCE).then(|| "see the daemon's log".into());
+        if let Some(why) = card.start_failure.clone().filter(|_| !card.replacing).or(late) {
+            return say(&card, &format!("has no new server: {why}")).map(|()| false);
+        }
+        sleep(POLL).await;
+    }
+}
+
+async fn open(daemon: &Daemon, card: &Card) -> Result<bool, Failure> {
+    let is_open = has_server(daemon, card, None).await?;
+    is_open.then(|| say(card, "admits tenants")).transpose().map(|_| is_open)
+}
+
+async fn replace(daemon: &Daemon, card: &Card) -> Result<bool, Failure> {
+    let is_replaced = has_server(daemon, card, current_server(card)).await?;
+    let done = || say(card, "has a new server; the old one ends after its last client");
+    is_replaced.then(done).transpose().map(|_| is_replaced)
+}
+
+async fn evacuate(
+    daemon: &Daemon,
+    card: &Card,
+    began: Instant,
+    timeout: Option<Duration>,
+) -> Result<bool, Failure> {
+    let longest = card.tenants.iter().filter_map(|it| it.stop_timeout_seconds).fold(0.0, f64::max);
+    let longest = Duration::try_from_secs_f64(longest).unwrap_or_default();
+    let (mut said, mut last_hope) = (None, Instant::now());
+    loop {
+        let card = afresh(daemon, card).await?;
+        match card.cordon {
+            Some(Cordon::Evacuated) => return say(&card, "is free").map(|()| true),
+            Some(Cordon::Evacuating) => {}
+            _ => return say(&card, "has been uncordoned").map(|()| false),
+        }
+        let left = card.tenants.iter().filter(|tenant| tenant.waiting.is_none());
+        let outsiders = card
+            .outsiders
+            .iter()
+            .map(|it| format!("{}, outside the daemon's servers", process(it)));
+        let list = listed(left.clone().map(tenant).chain(outsiders));
+        if list != said {
+            list.iter().try_for_each(|list| say(&card, &format!("still has {list}")))?;
+            said = list;
+        }
+        if said.is_none() || left.clone().any(|tenant| tenant.shim) {
+            last_hope = Instant::now();
+        }
+        let is_hopeless = timeout.is_none() && last_hope.elapsed() > STRAGGLER_PATIENCE;
+        if is_hopeless
+            || began.elapsed() >= timeout.unwrap_or(longest.saturating_add(SERVER_PATIENCE))
+        {
+            let advice =
+                "is not free; it stays cordoned, and its servers end after their last client";
+            return say(&card, advice).map(|()| false);
+        }
+        sleep(POLL).await;
+    }
+}
+
+fn tenant(tenant: &Tenant) -> String {
+    match listed(tenant.clients.iter().map(process)).filter(|_| !tenant.shim) {
+        Some(clients) => format!("{} (no shim, so stop it yourself: {clients})", tenant.name),
+        None => format!("{} (stopping)", tenant.name),
+    }
+}
+
+fn process(client: &Client) -> String {
+    format!("pid {} {}", client.pid, client.command)
+}

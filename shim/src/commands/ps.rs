@@ -1,0 +1,47 @@
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_host::operator::{Daemon, tables};
+use mps_shim_protocol::operator::Request;
+use mps_shim_serve::text;
+
+use super::{block_on, print};
+
+const REDRAW: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Print it again every second, until interrupted
+    #[arg(long)]
+    watch: bool,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+pub fn run(args: Args) -> Outcome {
+    block_on(async {
+        let mut text = page(&args).await?;
+        let redraws = args.watch && io::stdout().is_terminal();
+        while print(&format!("{}{text}", if redraws { CLEAR_SCREEN } else { "" }))? && args.watch {
+            tokio::time::sleep(REDRAW).await;
+            // The daemon may be restarting.
+            text = page(&args).await.unwrap_or_else(|failure| match args.json {
+                true => text::json(&serde_json::json!({ "error": failure.message })),
+                false => failure.message + "\n",
+            });
+        }
+        Ok(Exit::SUCCESS)
+    })
+}
+
+async fn page(args: &Args) -> Result<String, Failure> {
+    Ok(match args.json {
+        true => text::json(&args.daemon.ask(&Request::List).await?),
+        false => tables::listing(&args.daemon.list().await?),
+    })
+}

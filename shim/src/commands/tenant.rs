@@ -1,0 +1,51 @@
+use mps_shim_console::exit::{Exit, Outcome};
+use mps_shim_host::operator::Daemon;
+use mps_shim_protocol::operator::Order;
+
+use super::{block_on, print};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// From its next start, give it a cell of its own
+    Isolate {
+        /// As `ps` shows it
+        name: String,
+    },
+    /// From its next start, put it back with the others; its blame is forgotten
+    Release {
+        /// As `ps` shows it
+        name: String,
+    },
+}
+
+pub fn run(Args { verb, daemon }: Args) -> Outcome {
+    block_on(async {
+        match verb {
+            Verb::Isolate { name } => {
+                let (name, listing) = (name.trim(), daemon.list().await?);
+                let mut running = listing.gpus.iter().flat_map(|gpu| &gpu.tenants);
+                let is_culprit = listing.culprits.iter().any(|culprit| culprit.name == name);
+                let caveat = match running.find(|tenant| tenant.name == name) {
+                    Some(tenant) if !tenant.shim => ", once it runs under a shim of this release",
+                    None if !is_culprit => "; no tenant has that name now",
+                    _ => "",
+                };
+                daemon.order(Order::Isolate(name.into())).await?;
+                print(&format!("{name:?} gets a cell of its own from its next start{caveat}\n"))?
+            }
+            Verb::Release { name } => {
+                daemon.order(Order::Release(name.clone())).await?;
+                print(&format!("{:?} joins the others from its next start\n", name.trim()))?
+            }
+        };
+        Ok(Exit::SUCCESS)
+    })
+}
