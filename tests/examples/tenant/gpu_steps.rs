@@ -88,6 +88,7 @@ impl Tenant {
             "reset-loop" => self.works[0] = loops::reset(self.works()?[0], rounds()?)?,
             "backlog" => measures::backlog(self.works()?[0], parse(value)?)?,
             "time-launches" => measures::time_launches(self.works()?[0], window()?)?,
+            "time-pauses" => measures::time_pauses(self.works()?[0], window()?)?,
             "time-compute" => measures::time_compute(self.works()?[0], window()?)?,
             "stale-handles" => crate::stale_handles::run(self.devices()?[0], self.works()?[0])?,
             "poll" => measures::poll(self.devices()?[0])?,

@@ -31,6 +31,21 @@ pub fn time_compute(work: Work, window: Duration) -> Outcome {
     rate(work, window, 8, work.cruncher()?)
 }
 
+/// One kernel of 100 µs at a time.
+pub fn time_pauses(work: Work, window: Duration) -> Outcome {
+    say!("timing");
+    let (start, mut kernels, mut longest) = (Instant::now(), 0, Duration::ZERO);
+    while start.elapsed() < window {
+        let launched = Instant::now();
+        work.spin(Duration::from_micros(100))?;
+        work.synchronize()?;
+        (kernels, longest) = (kernels + 1, longest.max(launched.elapsed()));
+    }
+    say!("rate {:.0}", f64::from(kernels) / start.elapsed().as_secs_f64());
+    say!("pause {} us", longest.as_micros());
+    Ok(())
+}
+
 fn rate(
     work: Work,
     window: Duration,

@@ -1,5 +1,8 @@
 //! `mps-shim daemon`.
 
+mod bench_holds;
+mod bench_scale;
+mod bench_servers;
 mod blame;
 mod chaos;
 mod faults;
@@ -7,7 +10,7 @@ mod holds;
 mod layout;
 mod life;
 mod maintenance;
-pub mod operator;
+mod operator;
 mod peers;
 mod succession;
 mod tenants;
@@ -116,8 +119,13 @@ impl Host {
     }
 
     /// Starts the command as a client of the daemon with this alias.
-    pub fn attach(&self, alias: &str, mut command: Command) -> Process {
-        command.env("CUDA_MPS_PIPE_DIRECTORY", root(&self.gpu).join(alias)).start()
+    pub fn attach(&self, alias: &str, command: Command) -> Process {
+        self.at(alias, command).start()
+    }
+
+    fn at(&self, alias: &str, mut command: Command) -> Command {
+        command.env("CUDA_MPS_PIPE_DIRECTORY", root(&self.gpu).join(alias));
+        command
     }
 
     /// A tenant that is computing under MPS.
