@@ -159,3 +159,23 @@ fn missing_or_failing_tools_are_named() {
         assert!(done.status == 69 && done.stderr.contains(cause), "{done:?}");
     }
 }
+
+#[test]
+fn gpus_can_be_grouped_anew_after_a_sigkill_whose_leavings_are_cleared() {
+    needs_simulator!();
+    let mut host = Host::start(Gpu::setup().gpus(2), "");
+    assert_eq!(host.run("--cell own", "open").wait(), 0);
+    for (options, gpus) in [("--gpu 1,0", 2), ("", 1)] {
+        let below = mps_shim_tests::descendants(host.daemon.pid());
+        host.daemon.signal(mps_shim_tests::Signal::SIGKILL);
+        host.daemon.wait();
+        mps_shim_tests::eventually("all have gone", || {
+            !below.iter().any(|&pid| mps_shim_tests::is_alive(pid))
+        });
+        host = Host::once_ready(daemon(&host.gpu, options).start(), host.gpu);
+        let said = host.attach("0", host.gpu.tenant("init")).finish().stdout;
+        assert_eq!(said, format!("initialized mps=true gpus={gpus}\n"));
+        let count = |name| fs::read_dir(root(&host.gpu).join(name)).unwrap().count();
+        assert_eq!((count("0"), count("servers")), (3, 4 / gpus));
+    }
+}

@@ -91,9 +91,21 @@ fn it_holds_against_docker_s_restart_policy() {
     let order = |verb| {
         host.gpu.shim(&format!("gpu {verb} 0 --directory {}", host.directory().display())).finish()
     };
-    host.run(&format!("-d --name {name} --restart always IMAGE tenant open idle")).finish();
+    host.run(&format!(
+        "-d --name {name} --restart always -e MPS_SHIM_CELL=own IMAGE tenant open idle"
+    ))
+    .finish();
     let logs = || docker(&format!("logs {name}")).finish();
     eventually("it runs", || logs().stdout.contains("idle"));
+    let ps = format!("ps --directory {}", host.directory().display());
+    assert!(
+        host.gpu
+            .shim(&ps)
+            .finish()
+            .stdout
+            .lines()
+            .any(|row| row.contains(&name) && row.contains(" own "))
+    );
     assert_eq!(order("evacuate").status, 0);
     eventually("it is back, and waits", || logs().stderr.contains("cordoned"));
     assert_eq!((order("evacuate").status, inspect(&name, ".RestartCount")), (0, "1".into()));

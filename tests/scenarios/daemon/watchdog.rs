@@ -56,6 +56,7 @@ fn under_replace_a_wedged_daemon_goes_and_its_tenants_come_back() {
     signal(first, Signal::SIGSTOP);
     assert_eq!(host.replaces(first)["replacements"]["wedged"], 1);
     assert!(!is_alive(first));
+    assert!(tenant.expect("no tenant faulted the GPU").contains("wedged"));
     assert!(tenant.expect("initialized").contains("mps=true"));
     assert_computes(&tenant);
 }

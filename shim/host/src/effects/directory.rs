@@ -22,13 +22,19 @@ use mps_shim_mps::DEFAULT_DIRECTORIES;
 use mps_shim_mps::gpus::Card;
 use mps_shim_mps::greeting::{Greeting, SOCKET, greet};
 use mps_shim_mps::process::check_length;
-use mps_shim_protocol::Gpu;
+use mps_shim_protocol::{Gpu, host};
 
 use crate::machine::{Adopted, Place, ServerId};
 
 const SERVERS: &str = "servers";
-const DAEMON_FILES: [&str; 5] =
-    [SOCKET, "control_privileged", "control_lock", "log", "nvidia-cuda-mps-control.pid"];
+const DAEMON_FILES: [&str; 6] = [
+    host::SOCKET,
+    SOCKET,
+    "control_privileged",
+    "control_lock",
+    "log",
+    "nvidia-cuda-mps-control.pid",
+];
 const GREETING_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -124,19 +130,22 @@ impl Root {
                 return Err(wrong_settings(Error::Foreign(pipes)));
             }
         }
-        for group in 0..self.groups.len() {
-            let is_current = |id| adopted.iter().any(|server| server.id == id && server.is_current);
-            for path in entries(&self.pipes(group)).chain([self.pipes(group)]) {
-                match (server_named(&path), linked_server(&path)) {
-                    (Some(id), _) if !is_adopted(id) => self.remove_server(id, group),
-                    (None, Some(id)) if !is_current(id) => sweep(&path),
-                    (None, None) if path == self.pipes(group) => sweep(&path),
-                    _ => continue,
-                }
-                if path != self.pipes(group) {
-                    let _ = fs::remove_dir(path);
+        let is_current = |id| adopted.iter().any(|server| server.id == id && server.is_current);
+        let all = self.groups.iter().flatten().map(|card| self.path.join(&card.uuid.0));
+        for pipes in all.filter(|pipes| !pipes.is_symlink()) {
+            for path in entries(&pipes) {
+                if server_named(&path).is_some_and(|id| !is_adopted(id))
+                    || linked_server(&path).is_some_and(|id| !is_current(id))
+                {
+                    let _ = fs::remove_dir_all(path);
                 }
             }
+            if !linked_server(&pipes).is_some_and(is_current) {
+                sweep(&pipes);
+            }
+        }
+        for link in entries(&self.path.join(SERVERS)).filter(|it| !it.exists()) {
+            let _ = (fs::remove_file(link.with_extension("log")), fs::remove_file(link));
         }
         // Indices and groups may have changed.
         let is_alias = |path: &PathBuf| {
@@ -258,7 +267,7 @@ fn make(path: &Path) -> Result<(), Error> {
         .map_err(|cause| Error::Prepare(path.into(), cause))
 }
 
-/// Removes what a control daemon leaves behind.
+/// Removes what a daemon leaves behind, ours or NVIDIA's.
 fn sweep(pipes: &Path) {
     for name in DAEMON_FILES {
         let _ = fs::remove_file(pipes.join(name));

@@ -11,6 +11,7 @@ mod listing;
 mod memory;
 mod orders;
 mod server;
+mod stages;
 mod stored;
 mod succession;
 #[cfg(test)]
