@@ -21,4 +21,8 @@ pub trait Subject {
     fn stop(&self);
     /// Takes the process into the tenant, and gives the variables that it must set.
     fn adopt(&self, pid: nix::unistd::Pid) -> Result<Vec<(String, String)>, String>;
+    /// For a shell or a probe, which a stop should not wait for. Where it can, it only gives the variables.
+    fn enter(&self, pid: nix::unistd::Pid) -> Result<Vec<(String, String)>, String> {
+        self.adopt(pid)
+    }
 }

@@ -84,7 +84,7 @@ async fn enter(target: Target, command: Vec<OsString>) -> Outcome {
         let adopted = async {
             let shim = target.find().await?;
             is_ready = shim.why_not_ready().await?.is_none();
-            Ok::<_, Failure>(shim.adopt().await?)
+            Ok::<_, Failure>(shim.enter().await?)
         };
         match adopted.await {
             Ok(variables) => break variables,

@@ -71,19 +71,26 @@ impl Subject for Tenant {
     }
 
     fn adopt(&self, pid: Pid) -> Result<Vec<(String, String)>, String> {
-        if !self.machine.borrow().is_running() {
-            return Err("the workload is starting or stopping; try again when it runs".into());
-        }
+        let variables = self.variables()?;
         if self.processes.borrow_mut().adopt(pid, Origin::Exec).is_none() {
             return Err("the shim cannot see this process in /proc; run as the shim's user".into());
         }
+        Ok(variables)
+    }
+
+    /// PID 1 takes in every client of its container anyway.
+    fn enter(&self, pid: Pid) -> Result<Vec<(String, String)>, String> {
+        if std::process::id() == 1 { self.variables() } else { self.adopt(pid) }
+    }
+}
+
+impl Tenant {
+    fn variables(&self) -> Result<Vec<(String, String)>, String> {
+        if !self.machine.borrow().is_running() {
+            return Err("the workload is starting or stopping; try again when it runs".into());
+        }
         let text = |value: &OsString| value.to_string_lossy().into_owned();
-        Ok(self
-            .launcher
-            .borrow()
-            .variables
-            .iter()
-            .map(|(name, value)| (text(name), text(value)))
-            .collect())
+        let launcher = self.launcher.borrow();
+        Ok(launcher.variables.iter().map(|(name, value)| (text(name), text(value))).collect())
     }
 }

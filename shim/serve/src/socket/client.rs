@@ -83,6 +83,14 @@ impl Shim {
         self.ask(Request::Adopt).await
     }
 
+    /// The last release's shim knows only [`Self::adopt`].
+    pub async fn enter(&self) -> Result<Vec<(String, String)>, AskError> {
+        match self.ask(Request::Enter).await {
+            Err(AskError { problem: Problem::Refused(_), .. }) => self.adopt().await,
+            answer => answer,
+        }
+    }
+
     /// Another user's shim is not believed, since `exec` would run with the variables it chose.
     pub(super) async fn connect(&self) -> Result<UnixStream, Problem> {
         let stream = UnixStream::connect(self.0.path()).await?;

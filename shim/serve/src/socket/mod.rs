@@ -26,6 +26,8 @@ enum Request {
     Stop,
     /// Takes the asking process itself into the tenant.
     Adopt,
+    /// The same, for any command that an engine runs in the container.
+    Enter,
 }
 
 /// `Err` is a refusal, with its reason.

@@ -60,7 +60,7 @@ impl Server {
             Request::Name => json!(self.name),
             Request::Status => json!(self.subject.status()),
             Request::Health => json!(self.subject.ready().err()),
-            Request::Stop | Request::Adopt if !self.owners.contains(&peer.uid) => {
+            Request::Stop | Request::Adopt | Request::Enter if !self.owners.contains(&peer.uid) => {
                 return Err(format!(
                     "uid {} may only read its state; run this as root or as the workload's user",
                     peer.uid
@@ -70,6 +70,7 @@ impl Server {
                 self.subject.stop();
                 Value::Null
             }
+            Request::Enter => json!(self.subject.enter(peer.pid)?),
             Request::Adopt => json!(self.subject.adopt(peer.pid)?),
         })
     }
