@@ -37,7 +37,7 @@ services:
   daemon:
     <<: *on-gpu
     build: ../docker/daemon
-    command: [--memory-limit, 8G, --evict-faulted-after, 30s, --listen, ":9400"]
+    command: [--memory-limit, 8G, --on-culprit, isolate, --evict-faulted-after, 30s, --listen, ":9400"]
     # These let it name each client, hold its memory past its death, and evict it after a fault.
     pid: host
     cgroup: host

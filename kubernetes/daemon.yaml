@@ -29,7 +29,7 @@ spec:
       containers:
         - name: daemon
           image: mps-shim-daemon
-          args: [--evict-faulted-after, 30s, --listen, ":9400"]
+          args: [--on-culprit, isolate, --evict-faulted-after, 30s, --listen, ":9400"]
           env:
             - name: NVIDIA_VISIBLE_DEVICES
               value: all

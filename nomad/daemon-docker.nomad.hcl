@@ -77,7 +77,7 @@ job "mps-daemon" {
 
       config {
         image    = var.image
-        args     = ["--evict-faulted-after", "30s"]
+        args     = ["--on-culprit", "isolate", "--evict-faulted-after", "30s"]
         runtime  = var.runtime
         ports    = ["shim"]
         ipc_mode = "host"

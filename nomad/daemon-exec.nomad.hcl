@@ -71,7 +71,7 @@ job "mps-daemon" {
 
       config {
         command = var.binary
-        args    = ["daemon", "--directory", var.directory, "--evict-faulted-after", "30s"]
+        args    = ["daemon", "--directory", var.directory, "--on-culprit", "isolate", "--evict-faulted-after", "30s"]
       }
 
       resources {

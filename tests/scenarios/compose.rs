@@ -1,14 +1,16 @@
 //! The stack in compose/, and printed services, on a real engine.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
 use mps_shim_tests::{Neighbours, Spawn, eventually, stage};
 use serde_json::{Value, json};
 
-use crate::engine::{Host, Image, docker, has, inspect, repository, succeed, unique_name};
+use crate::engine::{
+    Host, Image, docker, has, inspect, listed_tenant, repository, succeed, unique_name,
+};
 
 const NEEDS: &[&str] = &["docker info", "docker compose version"];
 const TENANTS: [&str; 3] = ["trainer", "worker", "stock"];
@@ -27,9 +29,10 @@ impl Project {
         Self { name: unique_name(), files: vec![file], images: Vec::new(), built: Vec::new() }
     }
 
-    fn simulated_stack() -> Self {
+    fn simulated_stack(changes: &Path) -> Self {
         let mut stack = Self::of(repository("compose/compose.yaml"));
         stack.files.push(repository("compose/simulator.yaml"));
+        stack.files.push(changes.into());
         stack.images =
             vec![("SHIM_IMAGE", Image::shim().into()), ("SIMULATOR_IMAGE", Image::simulator())];
         for service in ["daemon", "trainer", "worker"] {
@@ -80,6 +83,12 @@ impl Project {
     }
 }
 
+fn changes(services: &str) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, format!("services: {{{services}}}")).unwrap();
+    file
+}
+
 impl Drop for Project {
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -94,8 +103,10 @@ fn stopping_a_service_leaves_the_neighbours_running() {
     if !has(NEEDS) {
         return;
     }
-    let control = tempfile::NamedTempFile::new().unwrap();
-    let mut stack = Project::simulated_stack();
+    // The host's hold would cover the control too.
+    let no_hold = changes("daemon: {environment: {MPS_SHIM_HOLD: '0'}}");
+    let control = changes("stock: {entrypoint: [], stop_grace_period: 1s}");
+    let mut stack = Project::simulated_stack(no_hold.path());
     stack.await_starts(&TENANTS, 1);
     for (stopped, neighbours) in [("stock", &TENANTS[..2]), ("worker", &TENANTS[..1])] {
         succeed(&mut stack.compose(&format!("stop {stopped}")));
@@ -103,7 +114,6 @@ fn stopping_a_service_leaves_the_neighbours_running() {
         assert!(stack.undisturbed(neighbours), "stopping {stopped} hurt a neighbour");
     }
 
-    fs::write(&control, "services: {stock: {entrypoint: [], stop_grace_period: 1s}}").unwrap();
     stack.files.push(control.path().into());
     let hurts = |round| {
         succeed(&mut stack.compose("up --detach --no-deps stock"));
@@ -119,7 +129,11 @@ fn after_a_fault_the_stack_heals_by_itself() {
     if !has(NEEDS) {
         return;
     }
-    let stack = Project::simulated_stack();
+    let guest = changes(
+        "guest: {image: '${SIMULATOR_IMAGE}', ipc: host, volumes: ['pipes:/p'], \
+        environment: [CUDA_MPS_PIPE_DIRECTORY=/p/0], command: [tenant, open, idle], scale: 0}",
+    );
+    let stack = Project::simulated_stack(guest.path());
     stack.await_starts(&TENANTS, 1);
     // The container may end before this has printed anything.
     stack.compose("exec -T trainer tenant illegal").finish();
@@ -131,6 +145,15 @@ fn after_a_fault_the_stack_heals_by_itself() {
     }
     let restarts = TENANTS.map(|service| inspect(&stack.container(service), ".RestartCount"));
     assert_eq!(restarts, ["1", "0", "1"], "the worker alone restarts in place");
+
+    let ps =
+        |name: &str| listed_tenant(&mut stack.compose("exec -T daemon mps-shim ps --json"), name);
+    succeed(stack.compose("up --detach --no-deps trainer").env("TRAINER_CELL", "lab"));
+    eventually("the trainer has its cell", || ps("trainer")["cell"] == "lab");
+    // Only with the right to take descriptors can the daemon cover a client that has no shim.
+    succeed(&mut stack.compose("up --detach --no-deps --scale guest=1 guest"));
+    let guest = inspect(&stack.container("guest"), ".Id");
+    eventually("the guest is covered", || ps(&guest)["clients"][0]["covered"] == true);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod host_network;
 mod ordinary;
+mod picking;
 mod protection;
 
 use std::fs::{self, Permissions};

@@ -10,6 +10,7 @@ use std::{env, fs};
 use mps_shim_tests::{
     Daemon, Finished, Gpu, Process, Spawn, eventually, is_real_gpu, report_skip, stage,
 };
+use serde_json::Value;
 
 /// Keeps enough work queued for its death to hurt.
 pub const VICTIM: &str = "tenant stand=40x10";
@@ -68,6 +69,22 @@ pub fn succeed(command: &mut Command) -> String {
 
 pub fn inspect(container: &str, field: &str) -> String {
     succeed(docker("container inspect --format").args([&format!("{{{{{field}}}}}"), container]))
+}
+
+/// Waits until this `mps-shim ps --json` shows a client of the tenant with this name or container id.
+pub fn listed_tenant(ps: &mut Command, name: &str) -> Value {
+    let mut found = None;
+    eventually(&format!("the daemon lists the tenant {name}"), || {
+        let listing: Value = serde_json::from_str(&succeed(ps)).unwrap();
+        let gpus = listing["gpus"].as_array().unwrap().iter();
+        let mut tenants = gpus.flat_map(|gpu| gpu["tenants"].as_array().unwrap());
+        let is_it = |it: &Value| {
+            it["name"] == name || it["container"].as_str().is_some_and(|id| name.starts_with(id))
+        };
+        found = tenants.find(|it| is_it(it) && it["clients"][0].is_object()).cloned();
+        found.is_some()
+    });
+    found.unwrap()
 }
 
 /// Removed when dropped.
@@ -148,6 +165,10 @@ impl Host {
         let health = format!("health --shim {}", daemon.pid());
         eventually("the daemon is ready", || self.gpu.shim(&health).finish().status == 0);
         self.daemon = Some(daemon);
+    }
+
+    pub fn tenant(&self, name: &str) -> Value {
+        listed_tenant(self.gpu.shim("ps --json --directory").arg(self.directory()), name)
     }
 
     pub fn directory(&self) -> PathBuf {

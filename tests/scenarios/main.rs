@@ -39,6 +39,7 @@ mod negotiation;
 mod nomad;
 mod notebooks;
 mod ordinary;
+mod package;
 mod recipes;
 mod runtime;
 mod settings;

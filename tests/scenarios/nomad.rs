@@ -33,6 +33,10 @@ fn try_jobs(host: &Host, driver: &str, daemon: &[(&str, &str)], tenant: &[(&str,
     assert_eq!(agent.stop(&job), 143);
     neighbours.assert_unhurt();
 
+    agent.run_shipped(&file, &[&tenant[..], &[("cell", "lab")]].concat());
+    assert_eq!(host.tenant(&format!("{job}/{job}"))["cell"], "lab");
+    agent.stop(&job);
+
     // The control is the same job, less the shim.
     let unprotected = fs::read_to_string(&file)
         .unwrap()

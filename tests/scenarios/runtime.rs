@@ -50,8 +50,12 @@ fn as_dockers_default_it_protects_a_gpus_containers_and_leaves_the_rest_alone() 
 
     let guest = node.command(&format!("docker exec web {VICTIM}")).start();
     guest.expect("standing");
+    let shell =
+        node.command("docker exec web sh -c").arg("trap '' TERM; echo open; sleep 999").start();
+    shell.expect("open");
     node.succeed("docker stop web");
     assert_eq!(victim.wait(), 143);
+    assert!(!victim.stderr().contains("has run out"), "the stop waited for a shell");
     neighbours.assert_unhurt();
 
     let plain = succeed(

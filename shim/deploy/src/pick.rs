@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
 use mps_shim_mps::greeting::is_listening;
+use mps_shim_protocol::status::host::{Card, Listing};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
@@ -22,21 +23,6 @@ const LOCK_LIMIT: Duration = Duration::from_secs(5);
 /// How long a container may take to show among its GPU's tenants, and then to take its memory.
 const STARTING: Duration = Duration::from_secs(10);
 const LOADING: Duration = Duration::from_secs(60);
-
-/// What counts here of `mps-shim ps --json`.
-#[derive(Deserialize)]
-struct Listing {
-    gpus: Vec<Gpu>,
-}
-
-#[derive(Deserialize)]
-struct Gpu {
-    uuid: String,
-    state: String,
-    memory_used_bytes: Option<u64>,
-    memory_total_bytes: Option<u64>,
-    tenants: Vec<serde::de::IgnoredAny>,
-}
 
 #[derive(Serialize, Deserialize)]
 struct Pick {
@@ -85,8 +71,8 @@ pub async fn pick(
 }
 
 /// Least is best. Tenants whose memory may not show yet will share what is free.
-fn crowding(uuid: &str, gpu: Option<&Gpu>, picks: &[Pick]) -> (Reverse<u64>, usize) {
-    let bytes = |gpu: &Gpu| gpu.memory_total_bytes?.checked_sub(gpu.memory_used_bytes?);
+fn crowding(uuid: &str, gpu: Option<&Card>, picks: &[Pick]) -> (Reverse<u64>, usize) {
+    let bytes = |gpu: &Card| gpu.memory_total_bytes?.checked_sub(gpu.memory_used_bytes?);
     let tenants = gpu.map_or(0, |gpu| gpu.tenants.len());
     let (starting, loading): (Vec<_>, Vec<_>) = picks
         .iter()
@@ -96,7 +82,7 @@ fn crowding(uuid: &str, gpu: Option<&Gpu>, picks: &[Pick]) -> (Reverse<u64>, usi
     (Reverse(gpu.and_then(bytes).unwrap_or(0) / (1 + newcomers as u64)), tenants + starting.len())
 }
 
-async fn listed(directory: &Path) -> Vec<Gpu> {
+async fn listed(directory: &Path) -> Vec<Card> {
     let mut ps = Command::new("/proc/self/exe");
     ps.arg0("mps-shim").args(["ps", "--json", "--directory"]).arg(directory);
     let output = tool::output(&mut ps, PS_LIMIT).await.ok();

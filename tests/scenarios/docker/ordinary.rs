@@ -8,14 +8,14 @@ use mps_shim_tests::{Finished, Spawn, eventually};
 use super::NEEDS;
 use crate::engine::{Host, Image, docker, has, succeed, unique_name};
 
-fn two_gpus() -> Host {
+pub fn two_gpus() -> Host {
     let mut host = Host::with_gpus(2);
     host.start_daemon();
     host
 }
 
 /// `DIR` among the words stands for the daemon's directory.
-fn printed(host: &Host, words: &str) -> Finished {
+pub fn printed(host: &Host, words: &str) -> Finished {
     let words = host.words(
         &format!("{words} IMAGE id").replace("DIR/", &format!("{}/", host.directory().display())),
     );
@@ -25,7 +25,7 @@ fn printed(host: &Host, words: &str) -> Finished {
 
 /// The index of the only GPU that it is given.
 #[track_caller]
-fn gpu_of(host: &Host, printed: &Finished) -> usize {
+pub fn gpu_of(host: &Host, printed: &Finished) -> usize {
     assert_eq!(printed.status, 0, "{printed:?}");
     let given: Vec<_> = host.gpu.uuids().iter().map(|uuid| printed.stdout.contains(uuid)).collect();
     assert_eq!(given.iter().filter(|is_given| **is_given).count(), 1, "{printed:?}");

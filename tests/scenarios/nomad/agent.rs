@@ -10,6 +10,9 @@ use serde_json::Value;
 
 use crate::engine::{Host, repository, succeed};
 
+/// The host's hold would cover the controls too.
+const NO_HOLD: &str = "MPS_SHIM_HOLD = \"0\"";
+
 pub struct Agent<'host> {
     host: &'host Host,
     address: String,
@@ -63,18 +66,18 @@ impl<'host> Agent<'host> {
         let (directory, shim) = (self.host.directory(), stage().shim());
         let mut common = vec![("directory", directory.to_str().unwrap()), ("memory", "512")];
         let simulator = format!(
-            "{{ PATH = \"{0}:{1}:/bin\", LD_LIBRARY_PATH = {2:?}, MPS_SIM_DIRECTORY = {3:?} }}",
+            "{{ PATH = \"{0}:{1}:/bin\", LD_LIBRARY_PATH = {2:?}, MPS_SIM_DIRECTORY = {3:?}, {NO_HOLD} }}",
             stage().root().display(),
             stage().bin().display(),
             stage().lib(),
             self.host.gpu.directory().join("sim"),
         );
         let text = fs::read_to_string(file).unwrap();
-        common.push(if text.contains("raw_exec") {
-            ("env", &simulator)
-        } else {
-            ("runtime", "runc")
-        });
+        let no_hold = format!("{{ {NO_HOLD} }}");
+        match text.contains("raw_exec") {
+            true => common.push(("env", &simulator)),
+            false => common.extend([("runtime", "runc"), ("env", &no_hold)]),
+        }
         common.extend(text.contains("var.binary").then_some(("binary", shim.to_str().unwrap())));
 
         let mut command = self.nomad("job run -detach");
