@@ -1,6 +1,7 @@
 use mps_shim_mps::log::Entry;
 use mps_shim_protocol::Departure;
 use mps_shim_protocol::host::{Admission, Directive, Notice};
+use prometheus_client::registry::Registry;
 
 use super::world::{KILLED, SUCCESS, World, identity};
 use crate::machine::{Event, Identity, Place};
@@ -105,4 +106,22 @@ fn clients_that_cannot_be_seen_keep_their_server_until_the_log_says_otherwise() 
 fn a_cell_s_directory_is_the_same_in_every_release() {
     let place = Place { group: 0, cell: Some("batch".into()) };
     assert_eq!(place.directory().as_deref(), Some("c242945ad3"));
+}
+
+#[test]
+fn labels_and_records_are_bounded_however_many_names_there_are() {
+    let mut world = World::new("");
+    for pid in 1..=300 {
+        world.attach(pid, None);
+        world.fault(pid);
+        world.end(pid, SUCCESS);
+        world.wait(4000);
+    }
+    (1001..=1100).for_each(|pid| _ = world.ask(pid, &format!("tenant{pid}"), None));
+    let (mut registry, mut text) = (Registry::default(), String::new());
+    crate::metrics::register(&world.machine, world.now, &mut registry);
+    prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
+    let series = ["tenant_clients{", "tenant_faults_total{"].map(|name| text.matches(name).count());
+    let history = world.machine.history();
+    assert_eq!((series, history.faults.len(), history.departures.len()), ([65, 256], 100, 200));
 }
