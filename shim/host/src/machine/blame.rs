@@ -52,7 +52,6 @@ impl Machine {
             self.clients.iter().filter(|(_, it)| it.is_attached() && it.servers.contains(&id));
         let attached = attached.map(|(&id, _)| id).collect();
         self.inquiries.push(Inquiry { place, server: id, began: self.now, named_pid, attached });
-        self.poison(id, self.now);
     }
 
     pub(super) fn server_died(&mut self, id: ServerId, pid: i32) {

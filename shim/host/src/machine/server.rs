@@ -123,7 +123,10 @@ impl Machine {
         match entry {
             Entry::ServerStarted { uid } => server.uid = uid,
             Entry::Named(pid) => server.named = Some(pid),
-            Entry::Fault => self.faulted(id),
+            Entry::Fault => {
+                self.faulted(id);
+                self.poison(id, self.now);
+            }
             Entry::Attached(pid) => {
                 *server.unseen.get_or_insert(0) += usize::from(pid <= 0);
                 if server.listed.is_empty() {
@@ -189,7 +192,8 @@ impl Machine {
     fn follow_fault(&mut self, id: ServerId) {
         let since = self.servers[&id].watchdog.faulted_since.unwrap_or(self.now);
         let lasted = self.since(since);
-        self.poison(id, self.servers[&id].checked);
+        // Whoever came after the question may have come after the fault's end.
+        self.poison(id, self.servers[&id].checked.saturating_sub(Duration::from_nanos(1)));
         if self.rules.evict_faulted_after.is_some_and(|patience| lasted >= patience) {
             self.evict(id);
         }
