@@ -192,6 +192,7 @@ mod tests {
     /// a drill that faults.
     fn report(method: Method, departures: &[(Way, bool, f64)]) -> Report {
         let card = Card {
+            mig: None,
             index: 0,
             uuid: Gpu("GPU-51a00000-0000-4000-8000-000000000000".into()),
             name: "NVIDIA RTX PRO 6000 Blackwell Server Edition".into(),

@@ -27,7 +27,7 @@ impl Report {
     }
 
     fn heading(&self, painter: Painter) -> Vec<String> {
-        let Card { index, uuid, name, driver } = &self.gpu;
+        let Card { index, uuid, name, driver, .. } = &self.gpu;
         let queue = Brief(Duration::from_secs_f64(self.queue_seconds));
         let kernel = Duration::from_secs_f64(self.kernel_seconds);
         // As much of the UUID as tells one card from another.

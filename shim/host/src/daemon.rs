@@ -1,11 +1,12 @@
 //! The daemon's life from start to stop, and what `status`, `health` and HTTP see of it.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures_util::StreamExt;
 use mps_shim_console::exit::{Exit, Failure, Outcome};
-use mps_shim_mps::gpus;
-use mps_shim_mps::process::can_be_multi_user;
+use mps_shim_mps::abilities::Abilities;
+use mps_shim_mps::gpus::{self, Card};
 use mps_shim_mps::tool::ToolError;
 use mps_shim_protocol::status::Status;
 use mps_shim_protocol::status::daemon::{ControlDaemon, Phase, Snapshot, Stop};
@@ -53,8 +54,13 @@ pub async fn serve(options: Options) -> Outcome {
 
 async fn prepare(options: &Options) -> Result<Rc<Host>, Failure> {
     let groups = gpus::groups(&gpus::list().await?, &options.gpu)?;
-    let multi_user = can_be_multi_user().await.map_err(ToolError::unavailable)?;
-    let host = Host::new(&options.directory, groups, Rules { multi_user, ..options.rules }).await?;
+    let Abilities { protocol, multi_user, complaint } =
+        Abilities::find().await.map_err(ToolError::unavailable)?;
+    let blind_spots: BTreeSet<_> = groups.iter().flatten().filter_map(Card::blind_spots).collect();
+    complaint.into_iter().chain(blind_spots).for_each(|warning| tracing::warn!("{warning}"));
+    let host =
+        Host::new(&options.directory, groups, Rules { multi_user, protocol, ..options.rules })
+            .await?;
     if !multi_user {
         tracing::warn!(
             "each server takes clients of one uid only; sharing among uids needs root and a driver with multi-user MPS"

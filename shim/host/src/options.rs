@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mps_shim_console::values::{choice, duration, switch};
+use mps_shim_mps::abilities::Protocol;
 use mps_shim_mps::limits::Defaults;
 use mps_shim_serve::http;
 
@@ -70,6 +71,9 @@ pub struct Rules {
     /// Whether one server takes clients of every uid. It is found out, and no option.
     #[arg(skip)]
     pub multi_user: bool,
+    /// That of new control daemons.
+    #[arg(skip)]
+    pub protocol: Protocol,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

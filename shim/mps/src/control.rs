@@ -5,15 +5,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use mps_shim_protocol::INJECTION_VARIABLE;
+use nix::unistd::geteuid;
 use tokio::process::Command;
+use tokio::time::{Instant, sleep};
 
 use super::greeting::{Greeting, SOCKET, greet};
 use super::limits::Defaults;
+use super::protocol3::{self, CSV, Listed, SERVER};
 use super::tool::ask;
 
 pub use super::tool::ToolError;
 
 pub const TOOL: &str = "nvidia-cuda-mps-control";
+/// The state of a server on driver 535, which has no command to tell it.
+pub const UNTOLD: &str = "UNKNOWN";
+const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub struct Control {
@@ -25,7 +31,7 @@ pub struct Control {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Server {
     pub pid: i32,
-    /// `ACTIVE`, `FAULT` or `INITIALIZING`.
+    /// In the daemon's words, such as `ACTIVE`, `FAULT` or `Ready`; or [`UNTOLD`].
     pub state: String,
     pub clients: Vec<i32>,
 }
@@ -41,7 +47,7 @@ pub enum Answer {
 
 impl Server {
     pub fn is_faulted(&self) -> bool {
-        self.state == "FAULT"
+        self.state.to_ascii_uppercase().starts_with("FAULT")
     }
 }
 
@@ -53,14 +59,21 @@ impl Control {
     }
 
     pub async fn server_pids(&self) -> Result<Vec<i32>, ToolError> {
+        if protocol3::is_spoken_in(&self.directory) {
+            return Ok(self.named_servers().await?.iter().filter_map(|it| it.pid).collect());
+        }
         let said = self.send("get_server_list").await?;
         pids(&said).ok_or(ToolError::Refused { tool: TOOL.into(), said })
     }
 
     pub async fn servers(&self) -> Result<Vec<Server>, ToolError> {
+        if protocol3::is_spoken_in(&self.directory) {
+            return self.running_named_servers().await;
+        }
         let mut servers = Vec::new();
         for pid in self.server_pids().await? {
-            let state = self.send(&format!("get_server_status {pid}")).await?;
+            let said = self.send(&format!("get_server_status {pid}")).await?;
+            let state = if said.starts_with("Unknown command") { UNTOLD.into() } else { said };
             // A server that has ended since the list was made is answered with a sentence.
             if let Some(clients) = pids(&self.send(&format!("get_client_list {pid}")).await?) {
                 servers.push(Server { pid, state, clients });
@@ -89,6 +102,9 @@ impl Control {
 
     /// For later clients, on each of its first `gpus` GPUs.
     pub async fn limit(&self, limits: Defaults, gpus: usize) -> Result<(), ToolError> {
+        if protocol3::is_spoken_in(&self.directory) {
+            return self.limit_named_server(limits).await;
+        }
         self.set(limits, gpus, "set_default", "").await?;
         // Defaults are for later servers, and an adopted daemon has one already.
         for server in self.server_pids().await? {
@@ -118,6 +134,65 @@ impl Control {
             }
         }
         Ok(())
+    }
+}
+
+/// Protocol 3, whose commands are arguments, and whose tool fails when one is refused.
+impl Control {
+    async fn call(&self, words: &[&str]) -> Result<String, ToolError> {
+        let mut command = Command::new(TOOL);
+        ask(
+            point_at(&mut command, &self.directory).args(["-p", "3"]).args(words),
+            "",
+            self.deadline,
+        )
+        .await
+    }
+
+    async fn named_servers(&self) -> Result<Vec<Listed>, ToolError> {
+        let said = self.call(&["server", "list", CSV]).await?;
+        protocol3::servers(&said).ok_or(ToolError::Refused { tool: TOOL.into(), said })
+    }
+
+    async fn running_named_servers(&self) -> Result<Vec<Server>, ToolError> {
+        let mut servers = Vec::new();
+        for Listed { name, pid, status } in self.named_servers().await? {
+            let Some(pid) = pid else { continue };
+            let said = self.call(&["client", "list", &format!("--server={name}"), CSV]).await?;
+            let clients = pids(&protocol3::client_column(&said));
+            let clients = clients.ok_or(ToolError::Refused { tool: TOOL.into(), said })?;
+            servers.push(Server { pid, state: status, clients });
+        }
+        Ok(servers)
+    }
+
+    /// Limits belong to a server here, so it is made first.
+    async fn limit_named_server(&self, limits: Defaults) -> Result<(), ToolError> {
+        if !self.named_servers().await?.iter().any(|server| server.name == SERVER) {
+            self.call(&["server", "create", SERVER, &format!("--uid={}", geteuid())]).await?;
+            self.await_named_server().await?;
+        }
+        let memory = limits.memory_limit.map(|size| format!("--pinned-memory-limit={size}M"));
+        let threads = limits.thread_percentage.map(|it| format!("--active-thread-percentage={it}"));
+        let server = format!("--server={SERVER}");
+        for limit in memory.into_iter().chain(threads) {
+            self.call(&["namespace", "set", "default", &server, &limit]).await?;
+        }
+        Ok(())
+    }
+
+    async fn await_named_server(&self) -> Result<(), ToolError> {
+        let end = Instant::now() + self.deadline;
+        loop {
+            let said = self.call(&["server", "get", SERVER, "status"]).await?;
+            if said.eq_ignore_ascii_case("ready") {
+                return Ok(());
+            } else if Instant::now() >= end {
+                let tool = format!("{TOOL}, asked whether its new server is ready,");
+                return Err(ToolError::Refused { tool, said });
+            }
+            sleep(POLL).await;
+        }
     }
 }
 

@@ -1,38 +1,35 @@
 //! This machine's GPUs and their users, from `nvidia-smi`, so that the caller never loads CUDA.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_protocol::Gpu;
-use serde::Serialize;
 use tokio::process::Command;
 
+use super::card::{is_mig, is_uuid};
 use super::tool::{ToolError, ask};
+
+pub use super::card::{Card, Mig};
+pub use super::naming::{find, groups};
 
 /// Without persistence mode, `nvidia-smi` first wakes every GPU.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Card {
-    pub index: u32,
-    pub uuid: Gpu,
-    pub name: String,
-    pub driver: String,
+/// A line of `nvidia-smi -L`.
+struct Device<'a> {
+    /// Of its GPU.
+    index: u32,
+    uuid: &'a str,
+    /// A MIG instance's profile and number.
+    instance: Option<(&'a str, u32)>,
 }
 
-impl Card {
-    /// How many client contexts its MPS server takes.
-    pub fn client_slots(&self) -> usize {
-        let major = self.driver.split('.').next().and_then(|major| major.parse().ok());
-        if major >= Some(590) { 60 } else { 48 }
-    }
-}
-
-/// Every GPU; there is at least one.
+/// Every GPU, with its MIG instances in its place if it has any; there is at least one.
 pub async fn list() -> Result<Vec<Card>, Failure> {
-    let table = query("--query-gpu=index,uuid,name,driver_version").await?;
-    let cards: Vec<_> = table.lines().filter_map(parse_card).collect();
+    let (table, devices) =
+        tokio::join!(query("--query-gpu=index,uuid,name,driver_version"), device_list());
+    let table = table?;
+    let cards = cards(&table, &devices);
     if cards.is_empty() {
         let message = format!("nvidia-smi lists no GPU (it said {table:?}); check the driver");
         return Err(Failure::new(Exit::MpsUnavailable, message));
@@ -40,11 +37,16 @@ pub async fn list() -> Result<Vec<Card>, Failure> {
     Ok(cards)
 }
 
-/// The compute processes on a GPU, each as `PID, NAME`.
+/// The compute processes on a GPU, each as `PID, NAME`. Those of MIG instances cannot be told apart.
 pub async fn users(gpu: &Gpu) -> Result<Vec<String>, Failure> {
+    let list = if is_mig(gpu) { device_list().await } else { String::new() };
+    let devices = devices(&list);
+    let index = devices.iter().find(|it| it.uuid == gpu.0).map(|it| it.index);
+    let whole = devices.iter().find(|it| Some(it.index) == index).map_or(&*gpu.0, |it| it.uuid);
     let table = query("--query-compute-apps=gpu_uuid,pid,process_name").await?;
     let rows = table.lines().filter_map(|row| row.split_once(','));
-    Ok(rows.filter(|(uuid, _)| uuid.trim() == gpu.0).map(|(_, user)| user.trim().into()).collect())
+    let rows = rows.filter(|(uuid, _)| [whole, &gpu.0].contains(&uuid.trim()));
+    Ok(rows.map(|(_, user)| user.trim().into()).collect())
 }
 
 async fn query(fields: &str) -> Result<String, Failure> {
@@ -52,6 +54,61 @@ async fn query(fields: &str) -> Result<String, Failure> {
     ask(command.args([fields, "--format=csv,noheader"]), "", DEADLINE)
         .await
         .map_err(ToolError::unavailable)
+}
+
+/// It fails if any one GPU is broken, which must not keep the rest from being served.
+async fn device_list() -> String {
+    match ask(Command::new("nvidia-smi").arg("-L"), "", DEADLINE).await {
+        Ok(said) | Err(ToolError::Refused { said, .. }) => said,
+        Err(_) => String::new(),
+    }
+}
+
+fn devices(list: &str) -> Vec<Device<'_>> {
+    let mut index = None;
+    let device = |line| {
+        let (head, uuid) = str::rsplit_once(line, "(UUID: ")?;
+        let instance = match head.split_whitespace().collect::<Vec<_>>()[..] {
+            ["GPU", number, ..] => {
+                index = number.trim_end_matches(':').parse().ok();
+                None
+            }
+            ["MIG", profile, "Device", number] => {
+                Some((profile, number.trim_end_matches(':').parse().ok()?))
+            }
+            _ => return None,
+        };
+        let uuid = uuid.trim_end().strip_suffix(')').filter(|uuid| is_uuid(uuid))?;
+        Some(Device { index: index?, uuid, instance })
+    };
+    list.lines().filter_map(device).collect()
+}
+
+/// The device list has the MIG instances, and the UUID of a GPU for which the table says `[N/A]`.
+fn cards(table: &str, device_list: &str) -> Vec<Card> {
+    let devices = devices(device_list);
+    // A profile is like `3g.40gb` or `1c.3g.40gb`.
+    let slices = |profile: &str| profile.split(['c', 'g']).next()?.parse::<usize>().ok();
+    let mut cards = Vec::new();
+    for mut card in table.lines().filter_map(parse_card) {
+        let own = devices.iter().filter(|device| device.index == card.index);
+        let instances: Vec<_> = (own.clone())
+            .filter_map(|it| it.instance.map(|(profile, device)| (it.uuid, profile, device)))
+            .collect();
+        let all_slices = instances.iter().map(|it| slices(it.1).unwrap_or(1)).sum();
+        cards.extend(instances.iter().map(|&(uuid, profile, device)| Card {
+            uuid: Gpu(uuid.into()),
+            name: format!("{} MIG {profile}", card.name),
+            mig: Some(Mig { device, slices: slices(profile).unwrap_or(1), all_slices }),
+            ..card.clone()
+        }));
+        if !is_uuid(&card.uuid.0) {
+            let Some(device) = own.into_iter().next() else { continue };
+            card.uuid = Gpu(device.uuid.into());
+        }
+        cards.extend(instances.is_empty().then_some(card));
+    }
+    cards
 }
 
 pub fn parse_card(row: &str) -> Option<Card> {
@@ -63,48 +120,8 @@ pub fn parse_card(row: &str) -> Option<Card> {
         uuid: Gpu(uuid.trim().into()),
         name: name.trim().into(),
         driver: driver.trim().into(),
+        mig: None,
     })
-}
-
-/// The one GPU that an index, a UUID or the beginning of a UUID names.
-pub fn find<'a>(cards: &'a [Card], name: &str) -> Result<&'a Card, Failure> {
-    let wanted = name.trim().to_ascii_lowercase();
-    let is_named = |card: &&Card| {
-        let uuid = card.uuid.0.to_ascii_lowercase();
-        match wanted.parse::<u32>() {
-            Ok(index) => card.index == index,
-            Err(_) if wanted.starts_with("gpu-") => uuid.starts_with(&wanted),
-            Err(_) => uuid.strip_prefix("gpu-") == Some(&wanted),
-        }
-    };
-    let problem = match cards.iter().filter(is_named).collect::<Vec<_>>()[..] {
-        [card] => return Ok(card),
-        [] => "no GPU",
-        _ => "more than one GPU",
-    };
-    let known: Vec<_> =
-        cards.iter().map(|card| format!("{} ({})", card.index, card.uuid)).collect();
-    let message = format!("{name:?} names {problem}; give one of {}", known.join(", "));
-    Err(Failure::new(Exit::WrongSettings, message))
-}
-
-/// The GPUs of each daemon. A value holds groups such as `0,1`, with spaces between them.
-pub fn groups(cards: &[Card], values: &[String]) -> Result<Vec<Vec<Card>>, Failure> {
-    let text = values.join(" ").split(',').map(str::trim).collect::<Vec<_>>().join(",");
-    if text.is_empty() || text.eq_ignore_ascii_case("all") {
-        return Ok(cards.iter().map(|card| vec![card.clone()]).collect());
-    }
-    let mut taken = BTreeSet::new();
-    let mut take = |name| {
-        let card = find(cards, name)?;
-        if !taken.insert(card.index) {
-            let message =
-                format!("--gpu names GPU {} twice; a GPU can have only one daemon", card.index);
-            return Err(Failure::new(Exit::WrongSettings, message));
-        }
-        Ok(card.clone())
-    };
-    text.split_whitespace().map(|group| group.split(',').map(&mut take).collect()).collect()
 }
 
 #[cfg(test)]
@@ -122,6 +139,35 @@ mod tests {
         for name in ["", "2", "-1", "GPU-aa", "GPU-b", "first"] {
             assert_eq!(find(&cards, name).unwrap_err().exit, Exit::WrongSettings, "{name}");
         }
+    }
+
+    #[test]
+    fn mig_instances_take_their_gpu_s_place() {
+        let list = "GPU 0: A100 (UUID: GPU-a0)
+              MIG 1c.3g.20gb  Device  0: (UUID: MIG-b0)
+              MIG 3g.20gb     Device  1: (UUID: MIG-b1)
+            GPU 1: A100 (UUID: GPU-a1)";
+        let cards = cards("0, GPU-a0, A100, 580.1\n1, GPU-a1, A100, 580.1", list);
+        assert_eq!(cards.iter().map(Card::alias).collect::<Vec<_>>(), ["0:0", "0:1", "1"]);
+        assert_eq!(cards.iter().map(Card::client_slots).collect::<Vec<_>>(), [12, 36, 48]);
+        for name in ["0:1", "mig-b1", "b1"] {
+            assert_eq!(find(&cards, name).unwrap().uuid.0, "MIG-b1", "{name}");
+        }
+        let count = |value: &str| groups(&cards, &[value.into()]).ok().map(|it| it.len());
+        assert_eq!(["0", "0:1 1", "0:0,0:1", "0 0:1"].map(count), [Some(2), Some(2), None, None]);
+    }
+
+    #[test]
+    fn an_orin_is_known_though_its_table_says_little() {
+        let uuid = "e1f0aa00-1111-5222-8333-444455556666";
+        let (table, list) =
+            ("0, [N/A], Orin (nvgpu), [N/A]", format!("GPU 0: Orin (nvgpu) (UUID: {uuid})"));
+        let found = cards(table, &list);
+        for name in ["0", uuid, "E1F0", "GPU-e1f0"] {
+            assert_eq!(find(&found, name).unwrap().uuid.0, uuid, "{name}");
+        }
+        assert!(found[0].blind_spots().unwrap().contains("driver [N/A] is not"));
+        assert_eq!(cards(table, ""), []);
     }
 
     #[test]

@@ -3,13 +3,17 @@
 //! It never loads CUDA and never sends `terminate_client`. Every call has a deadline.
 #![forbid(unsafe_code)]
 
+pub mod abilities;
+pub mod card;
 pub mod control;
 pub mod gpus;
 pub mod greeting;
 pub mod limits;
 pub mod log;
 pub mod log_file;
+mod naming;
 pub mod process;
+pub mod protocol3;
 pub mod tool;
 pub mod usage;
 

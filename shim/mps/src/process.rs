@@ -2,13 +2,14 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::rc::Rc;
 use std::time::Duration;
+use std::{env, io};
 
 use mps_shim_console::values::Brief;
 use mps_shim_linux::child::die_with_parent;
@@ -25,8 +26,10 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
+use super::abilities::{PROTOCOL_VARIABLE, Protocol};
+use super::card::cuda_name;
 use super::control::{Control, TOOL, ToolError, point_at};
-use super::tool::ask;
+use super::protocol3;
 
 pub const START_DEADLINE: Duration = Duration::from_secs(20);
 /// For a server to notice that its daemon has gone, and to leave in good order.
@@ -36,6 +39,8 @@ const POLL: Duration = Duration::from_millis(10);
 const LONGEST_SOCKET_PATH: usize = 107;
 const LONGEST_SOCKET_NAME: &str = "control_privileged";
 const GPUS_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
+/// Their UUIDs, which CUDA does not always know them by. Earlier releases did not set it.
+const GPUS_LABEL: &str = "MPS_SHIM_SERVER_GPUS";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -55,6 +60,7 @@ pub enum StartError {
 pub struct Launch<'a> {
     pub directory: &'a Path,
     pub gpus: &'a [Gpu],
+    pub protocol: Protocol,
     pub multi_user: bool,
     pub outlives_us: bool,
     /// Variables by which [`ControlDaemon::running`] knows it again.
@@ -82,27 +88,27 @@ pub fn check_length(directory: &Path) -> Result<(), StartError> {
     Ok(())
 }
 
-/// Whether one server can take clients of every uid, which needs root and a recent driver.
-pub async fn can_be_multi_user() -> Result<bool, ToolError> {
-    let help = match ask(Command::new(TOOL).arg("-h"), "", START_DEADLINE).await {
-        Ok(said) | Err(ToolError::Refused { said, .. }) => said,
-        Err(error) => return Err(error),
-    };
-    Ok(geteuid().is_root() && help.contains("-M"))
-}
-
 impl Launch<'_> {
     /// `output` gets the log of the daemon and its servers.
     pub fn start(&self, output: File) -> Result<ControlDaemon, StartError> {
         check_length(self.directory)?;
-        let visible: Vec<_> = self.gpus.iter().map(|gpu| gpu.0.as_str()).collect();
+        let names =
+            |name: fn(&Gpu) -> &str| self.gpus.iter().map(name).collect::<Vec<_>>().join(",");
+        let logs = match self.protocol {
+            Protocol::V2 => self.directory.into(),
+            Protocol::V3 => protocol3::gather_logs(self.directory, &output)
+                .map_err(|cause| StartError::Directory(self.directory.into(), cause))?,
+        };
         let mut command = Command::new(TOOL);
         in_new_session(point_at(&mut command, self.directory))
-            .env("CUDA_MPS_LOG_DIRECTORY", self.directory)
-            .env(GPUS_VARIABLE, visible.join(","))
+            .env("CUDA_MPS_LOG_DIRECTORY", logs)
+            .env(GPUS_VARIABLE, names(cuda_name))
+            .env(GPUS_LABEL, names(|gpu| &gpu.0))
+            .env(PROTOCOL_VARIABLE, self.protocol.number())
+            .env("PATH", path_with_server())
             .envs(self.labels.iter().cloned())
             .arg("-f")
-            .args(self.multi_user.then_some("-M"))
+            .args(self.multi_user.then_some(self.protocol.multi_user_flag()))
             .stdin(Stdio::null());
         if !self.outlives_us {
             die_with_parent(&mut command);
@@ -114,6 +120,14 @@ impl Launch<'_> {
             child.wait().await.map_or_else(|error| error.to_string(), |end| end.to_string())
         }))
     }
+}
+
+/// The control daemon looks for its server on `PATH`, and Debian keeps that in the `sbin` beside its `bin`.
+fn path_with_server() -> OsString {
+    let path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    let beside = env::split_paths(&path).filter(|it| it.ends_with("bin"));
+    let beside = beside.map(|bin| bin.with_file_name("sbin"));
+    env::join_paths(env::split_paths(&path).chain(beside)).unwrap_or_else(|_| path.clone())
 }
 
 fn cannot_start(cause: io::Error) -> StartError {
@@ -136,7 +150,9 @@ impl ControlDaemon {
     ) -> Result<Self, StartError> {
         let (reader, writer) = io::pipe().map_err(cannot_start)?;
         let reader = pipe::Receiver::from_owned_fd(reader.into()).map_err(cannot_start)?;
-        let launch = Launch { directory, gpus, multi_user, outlives_us: false, labels: &[] };
+        let protocol = Protocol::V2;
+        let launch =
+            Launch { directory, gpus, protocol, multi_user, outlives_us: false, labels: &[] };
         let daemon = launch.start(OwnedFd::from(writer).into())?;
         let (mut lines, latest) = (BufReader::new(reader).split(b'\n'), daemon.last_line.clone());
         spawn_local(async move {
@@ -163,7 +179,8 @@ impl ControlDaemon {
             if !is_ours || process.has_gone() {
                 return None;
             }
-            let gpus = labels.get(GPUS_VARIABLE)?.split(',').map(|it| Gpu(it.into())).collect();
+            let gpus = labels.get(GPUS_LABEL).or(labels.get(GPUS_VARIABLE))?;
+            let gpus = gpus.split(',').map(|it| Gpu(it.into())).collect();
             let daemon = Self::new(process.clone(), async move {
                 process.ended().await;
                 process.exit_status().map_or("it has ended".into(), |end| end.to_string())

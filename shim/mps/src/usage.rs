@@ -3,6 +3,7 @@
 use mps_shim_protocol::Gpu;
 use tokio::process::Command;
 
+use super::card::{cuda_name, is_mig};
 use super::gpus::DEADLINE;
 use super::tool::{ToolError, ask};
 
@@ -31,9 +32,13 @@ impl Usage {
     }
 }
 
-/// It touches these GPUs alone.
+/// It touches these GPUs alone. `nvidia-smi` has no such figures for a MIG instance.
 pub async fn sample(gpus: &[Gpu]) -> Result<Vec<Usage>, ToolError> {
-    let ids = gpus.iter().map(|gpu| gpu.0.as_str()).collect::<Vec<_>>().join(",");
+    let whole = gpus.iter().filter(|gpu| !is_mig(gpu));
+    let ids = whole.map(cuda_name).collect::<Vec<_>>().join(",");
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
     let query = async |fields| {
         let mut command = Command::new("nvidia-smi");
         ask(command.args([fields, "--format=csv,noheader,nounits", "-i", &ids]), "", DEADLINE).await

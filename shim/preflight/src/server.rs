@@ -22,7 +22,7 @@ pub(super) fn explain_hang(seen: &Progress, daemon: Daemon, uid: Uid) -> Check {
             MayPass,
             format!("{hung} as uid {uid}, although the daemon answers: {cause}"),
             "run every tenant as the server's uid (--user), or start the daemon as root in \
-             multi-user mode (`mps-shim daemon`, or nvidia-cuda-mps-control -M)",
+             multi-user mode (`mps-shim daemon`, or nvidia-cuda-mps-control -M; -m in protocol 3)",
         )
     };
     let is_single_user = !is_seen_multi_user(daemon);
@@ -82,7 +82,9 @@ pub(super) fn explain_crash(
 
 fn is_seen_multi_user(daemon: Daemon) -> bool {
     let words = daemon.pid.and_then(|pid| fs::read_to_string(format!("/proc/{pid}/cmdline")).ok());
-    words.unwrap_or_default().split('\0').any(|word| ["-M", "--multiuser-server"].contains(&word))
+    // The last two are those of protocol 3.
+    let flags = ["-M", "--multiuser-server", "-multiuser-server", "-m", "--multiuser"];
+    words.unwrap_or_default().split('\0').any(|word| flags.contains(&word))
 }
 
 /// A daemon that is not root can start servers only as itself; otherwise its child tells.

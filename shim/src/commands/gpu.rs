@@ -85,15 +85,16 @@ fn chosen(listing: Listing, names: &str) -> Result<Vec<Card>, Failure> {
         uuid: Gpu(it.uuid.clone()),
         name: name.clone(),
         driver: driver.clone(),
+        mig: it.mig_device.map(|device| gpus::Mig { device, ..Default::default() }),
     };
     let known: Vec<_> = listing.gpus.iter().map(known).collect();
-    let indices = names.split(',').map(|name| Ok(gpus::find(&known, name)?.index));
-    let indices = indices.collect::<Result<Vec<_>, Failure>>()?;
-    Ok(listing.gpus.into_iter().filter(|card| indices.contains(&card.index)).collect())
+    let uuids = names.split(',').map(|name| Ok(&gpus::find(&known, name)?.uuid.0));
+    let uuids = uuids.collect::<Result<Vec<_>, Failure>>()?;
+    Ok(listing.gpus.into_iter().filter(|card| uuids.contains(&&card.uuid)).collect())
 }
 
 fn say(card: &Card, words: &str) -> Result<(), Failure> {
-    print(&format!("GPU {} {}\n", card.index, printable(words))).map(drop)
+    print(&format!("GPU {} {}\n", card.alias(), printable(words))).map(drop)
 }
 
 async fn afresh(daemon: &Daemon, card: &Card) -> Result<Card, Failure> {

@@ -5,6 +5,8 @@ mod bench_scale;
 mod bench_servers;
 mod blame;
 mod chaos;
+mod debian;
+mod dialects;
 mod faults;
 mod holds;
 mod layout;

@@ -19,12 +19,38 @@ pub struct Gpu(pub usize);
 
 impl Gpu {
     pub fn uuid(self) -> String {
-        format!("GPU-51a0{0:04x}-0000-4000-8000-{0:012x}", self.0)
+        let prefix = match card() {
+            Card::Whole => "GPU-",
+            Card::Mig => "MIG-",
+            Card::Orin => "",
+        };
+        format!("{prefix}{}", self.digits())
+    }
+
+    fn digits(self) -> String {
+        format!("51a0{0:04x}-0000-4000-8000-{0:012x}", self.0)
     }
 
     pub fn uuid_bytes(self) -> [u8; 16] {
-        let digits = self.uuid()["GPU".len()..].replace('-', "");
+        let digits = self.digits().replace('-', "");
         u128::from_str_radix(&digits, 16).expect("a UUID is hexadecimal").to_be_bytes()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Card {
+    Whole,
+    /// The GPUs are the instances of one card.
+    Mig,
+    Orin,
+}
+
+pub fn card() -> Card {
+    match setting::<String>("MPS_SIM_CARD").as_deref() {
+        None => Card::Whole,
+        Some("mig") => Card::Mig,
+        Some("orin") => Card::Orin,
+        Some(other) => panic!("MPS_SIM_CARD is mig or orin, not {other}"),
     }
 }
 
@@ -51,7 +77,8 @@ pub fn find(among: &[Gpu], name: &str) -> Option<usize> {
         return (index < among.len()).then_some(index);
     }
     let mut matches = (0..among.len()).filter(|&index| among[index].uuid().starts_with(name));
-    matches.next().filter(|_| name.starts_with("GPU-") && matches.next().is_none())
+    let has_prefix = name.starts_with("GPU-") || name.starts_with("MIG-");
+    matches.next().filter(|_| has_prefix && matches.next().is_none())
 }
 
 /// Applies `CUDA_VISIBLE_DEVICES`, whose list ends at the first entry that names nothing.

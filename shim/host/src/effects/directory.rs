@@ -5,7 +5,7 @@
 //!   control -> 7/control        the current server
 //!   7/                          a control daemon's own files
 //!   c…/control -> ../8/control  a cell's pipe directory
-//! 0 -> GPU-…
+//! 0 -> GPU-…                    or 0:1 -> MIG-…
 //! servers/7 -> ../GPU-…/7       a path that is short enough for that daemon's sockets
 //! servers/7.log
 //! ```
@@ -19,9 +19,10 @@ use std::time::Duration;
 
 use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_mps::DEFAULT_DIRECTORIES;
-use mps_shim_mps::gpus::Card;
+use mps_shim_mps::card::{Card, is_uuid};
 use mps_shim_mps::greeting::{Greeting, SOCKET, greet};
 use mps_shim_mps::process::check_length;
+use mps_shim_mps::protocol3::client_pipes;
 use mps_shim_protocol::{Gpu, host};
 
 use crate::machine::{Adopted, Place, ServerId};
@@ -108,6 +109,11 @@ impl Root {
         self.path.join(SERVERS).join(id.to_string())
     }
 
+    /// Where its clients attach, which under protocol 3 is further down.
+    pub fn server_pipes(&self, id: ServerId) -> PathBuf {
+        client_pipes(&self.server(id))
+    }
+
     pub fn log(&self, id: ServerId) -> PathBuf {
         self.server(id).with_extension("log")
     }
@@ -149,7 +155,7 @@ impl Root {
         }
         // Indices and groups may have changed.
         let is_alias = |path: &PathBuf| {
-            fs::read_link(path).is_ok_and(|target| target.to_string_lossy().starts_with("GPU-"))
+            fs::read_link(path).is_ok_and(|target| is_uuid(&target.to_string_lossy()))
         };
         let wanted = self.aliases();
         let is_wanted = |path: &PathBuf| {
@@ -166,7 +172,7 @@ impl Root {
     fn aliases(&self) -> Vec<(PathBuf, PathBuf)> {
         let mut aliases = Vec::new();
         for group in &self.groups {
-            let indices = group.iter().map(|card| (card.index.to_string(), card));
+            let indices = group.iter().map(|card| (card.alias(), card));
             let members = group[1..].iter().map(|card| (card.uuid.0.clone(), &group[0]));
             aliases.extend(
                 indices
@@ -223,7 +229,9 @@ impl Root {
         make(&pipes)?;
         let (draft, up) = (pipes.join("draft"), if place.cell.is_some() { "../" } else { "" });
         let _ = fs::remove_file(&draft);
-        symlink(format!("{up}{id}/{SOCKET}"), &draft)
+        let socket = self.server_pipes(id).join(SOCKET);
+        let socket = socket.strip_prefix(self.path.join(SERVERS)).unwrap_or(&socket);
+        symlink(Path::new(up).join(socket), &draft)
             .and_then(|()| fs::rename(draft, pipes.join(SOCKET)))
             .map_err(|cause| Error::Prepare(pipes, cause))
     }
@@ -236,7 +244,8 @@ impl Root {
     }
 
     pub fn leads_to(&self, id: ServerId, place: &Place) -> bool {
-        linked_server(&self.pipes_of(place)) == Some(id) && self.server(id).join(SOCKET).exists()
+        linked_server(&self.pipes_of(place)) == Some(id)
+            && self.server_pipes(id).join(SOCKET).exists()
     }
 }
 
@@ -283,7 +292,7 @@ fn server_named(path: &Path) -> Option<ServerId> {
 }
 
 fn linked_server(pipes: &Path) -> Option<ServerId> {
-    server_named(fs::read_link(pipes.join(SOCKET)).ok()?.parent()?)
+    fs::read_link(pipes.join(SOCKET)).ok()?.ancestors().find_map(server_named)
 }
 
 #[cfg(test)]

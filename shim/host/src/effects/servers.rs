@@ -10,7 +10,7 @@ use std::time::Duration;
 use mps_shim_console::exit::Failure;
 use mps_shim_linux::packet::watched;
 use mps_shim_linux::process::Process;
-use mps_shim_mps::control::{Control, ToolError};
+use mps_shim_mps::control::{Answer, Control, ToolError};
 use mps_shim_mps::log::Log;
 use mps_shim_mps::log_file::LogFile;
 use mps_shim_mps::process::{ControlDaemon, Launch, START_DEADLINE, StartError};
@@ -98,6 +98,7 @@ impl Host {
         let launch = Launch {
             directory: &self.root.server(id),
             gpus: &self.root.gpus(place.group),
+            protocol: self.rules.protocol,
             multi_user: self.rules.multi_user,
             outlives_us: self.rules.keep_servers,
             labels: &adoption::labels(&self.root, id, place),
@@ -157,8 +158,17 @@ impl Host {
 
     pub(super) fn check(self: &Rc<Self>, id: ServerId) {
         self.spawn_for(id, async move |host, _| {
-            let answer = host.control(id, host.rules.check_timeout).check().await;
-            Some(Event::Checked { server: id, answer })
+            let mut answer = host.control(id, host.rules.check_timeout).check().await;
+            let mut events = host.read_logs();
+            if let (Answer::Servers(listed), Some(running)) =
+                (&mut answer, host.servers.borrow_mut().get_mut(&id))
+            {
+                let entry = running.log.compare(listed);
+                events.extend(entry.map(|entry| Event::Logged { server: id, entry }));
+            }
+            events.push(Event::Checked { server: id, answer });
+            host.step(events);
+            None
         });
     }
 
@@ -168,7 +178,9 @@ impl Host {
         };
         self.spawn_for(id, async move |host, _| {
             let mut attach = None;
-            if let Some(probe) = trial::probe(&host.root.server(id), host.rules.multi_user, uid) {
+            if let Some(probe) =
+                trial::probe(&host.root.server_pipes(id), host.rules.multi_user, uid)
+            {
                 let trial = trial::run(probe, hung.take(), host.rules.attach_timeout).await;
                 hung.set(trial.hung);
                 attach = trial.attach;

@@ -156,7 +156,7 @@ impl Machine {
 
     /// `Err` is the answer to one that is to go nowhere for now.
     fn destination(&self, shim: &Shim) -> Result<Place, Admission> {
-        let (group, index) = (shim.group, self.groups[shim.group].cards[0].index);
+        let (group, index) = (shim.group, self.groups[shim.group].cards[0].alias());
         let restriction = self.ledger.restriction(&shim.name);
         if restriction == Some(Restriction::Refused) {
             Err(Admission::Refused { reason: self.ledger.refusal(&shim.name) })

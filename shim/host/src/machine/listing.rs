@@ -13,7 +13,7 @@ use strum::IntoEnumIterator;
 use super::admission::{Phase, Shim};
 use super::clients::Client;
 use super::event::{Identity, Place, ServerId, ShimId, Time};
-use super::server::{Server, Stage};
+use super::server::{Server, Stage, UNREADABLE_LOG};
 use super::succession::Reason;
 use super::{Group, Machine};
 use crate::options::OnWedge;
@@ -97,7 +97,9 @@ impl Machine {
         };
         let trouble =
             server.own_trouble.as_ref().map(|cause| format!("it cannot be checked: {cause}"));
-        let parts = [server.detail.clone(), plan, trouble].into_iter().flatten();
+        let log = server.has_unreadable_log.then(|| UNREADABLE_LOG.into());
+        let blind_spots = self.groups[group].cards[0].blind_spots();
+        let parts = [server.detail.clone(), plan, trouble, log, blind_spots].into_iter().flatten();
         (server.state, parts.reduce(|all, part| format!("{all}; {part}")))
     }
 
@@ -113,7 +115,7 @@ impl Machine {
         for (index, group) in self.groups.iter().enumerate() {
             gpus.extend(group.cards.iter().map(|card| self.card(index, card, now)));
         }
-        gpus.sort_by_key(|card| card.index);
+        gpus.sort_by_key(|card| (card.index, card.mig_device));
         let culprits = self.ledger.tenants.iter().map(|(name, record)| Culprit {
             name: name.clone(),
             faults_blamed: record.faults,
@@ -147,6 +149,7 @@ impl Machine {
         let cell = self.cells.get(&place);
         Card {
             index: card.index,
+            mig_device: card.mig.map(|mig| mig.device),
             uuid: card.uuid.0.clone(),
             state: cordon.map(|it| it.to_string()).or(stopping).unwrap_or(state.to_string()),
             detail,

@@ -1,5 +1,6 @@
 //! One control daemon with its MPS server, and what is learned of it.
 
+use std::sync::Once;
 use std::time::Duration;
 
 use mps_shim_mps::control::{self, Answer};
@@ -14,6 +15,8 @@ use super::watchdog::{Attach, Finding, Watchdog};
 /// A fault is usually over soon, and newcomers are waiting for that.
 const CHECKS_IN_A_FAULT: Duration = Duration::from_millis(200);
 const SHORT_FAULT: Duration = Duration::from_secs(10);
+pub const UNREADABLE_LOG: &str = "the server's log is not understood, so clients are found and held \
+    only at the next check, short faults go unseen, and a bad kernel's tenant is not named";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -50,6 +53,7 @@ pub struct Server {
     /// When the latest check that has ended began.
     pub checked: Time,
     pub named: Option<i32>,
+    pub has_unreadable_log: bool,
     /// Its latest MPS server.
     pub watched: Option<i32>,
     checking_since: Option<Time>,
@@ -75,6 +79,7 @@ impl Server {
             busy_since: None,
             checked: Time::ZERO,
             named: None,
+            has_unreadable_log: false,
             watched: None,
             checking_since: None,
             check_at: now,
@@ -120,7 +125,15 @@ impl Machine {
             return;
         };
         server.watchdog.read(entry);
+        server.has_unreadable_log &= !matches!(entry, Entry::Attached(_) | Entry::ContextOpened(_));
         match entry {
+            Entry::Unreadable => {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| warn!("{UNREADABLE_LOG}"));
+                server.has_unreadable_log = true;
+            }
+            // Up to driver 575 only a check can count those outside our pid namespace.
+            Entry::ContextOpened(..=0) if server.unseen.is_none() => server.check_soon(),
             Entry::ServerStarted { uid } => server.uid = uid,
             Entry::Named(pid) => server.named = Some(pid),
             Entry::Fault => {

@@ -47,8 +47,13 @@ pub fn listing(listing: &Listing) -> String {
 fn heading(card: &Card) -> Vec<String> {
     let memory = card.memory_used_bytes.zip(card.memory_total_bytes);
     let memory = memory.map(|(used, total)| format!("  {} of {}", size(used), size(total)));
-    let first =
-        format!("GPU {}  {}  {}{}", card.index, card.uuid, card.state, memory.unwrap_or_default());
+    let first = format!(
+        "GPU {}  {}  {}{}",
+        card.alias(),
+        card.uuid,
+        card.state,
+        memory.unwrap_or_default()
+    );
     let split =
         card.split_seconds.map(|it| format!("split for {}: its servers take turns", age(it)));
     let servers = listed(card.servers.iter().map(server)).filter(|_| card.servers.len() > 1);

@@ -20,6 +20,9 @@ pub struct Listing {
 #[serde(default)]
 pub struct Card {
     pub index: u32,
+    /// Which MIG instance of that GPU it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig_device: Option<u32>,
     pub uuid: String,
     /// The cordon's name, or `stopping`, or else the control daemon's [`State`].
     pub state: String,
@@ -41,6 +44,14 @@ pub struct Card {
     pub tenants: Vec<Tenant>,
     /// Processes that use the GPU outside the daemon's servers.
     pub outsiders: Vec<Client>,
+}
+
+impl Card {
+    /// `0`, or `0:1` for a MIG instance.
+    pub fn alias(&self) -> String {
+        let instance = self.mig_device.map(|device| format!(":{device}"));
+        format!("{}{}", self.index, instance.unwrap_or_default())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]

@@ -5,11 +5,15 @@ use mps_shim_sim::limits::{self, Limits};
 use mps_shim_sim::machine;
 
 use crate::daemon::Daemon;
+use crate::dialect;
 use crate::server_process::ServerProcess;
 
 impl Daemon {
     pub fn execute(&mut self, command: &str) -> Vec<String> {
         let words: Vec<&str> = command.split_whitespace().collect();
+        if self.is_v3 {
+            return self.execute_3(&words);
+        }
         self.try_execute(&words).unwrap_or_else(|complaint| vec![complaint])
     }
 
@@ -19,7 +23,7 @@ impl Daemon {
         match *words {
             [] => {}
             ["get_server_list"] => lines.extend(self.server.iter().map(|s| s.pid().to_string())),
-            ["get_server_status", pid] => {
+            ["get_server_status", pid] if dialect::has_server_status() => {
                 let faulted = self.server_with(pid)?.ask().faulted;
                 lines.push(if faulted { "FAULT" } else { "ACTIVE" }.into());
             }

@@ -4,7 +4,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Error, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process;
 
 use mps_shim_sim::channel::Channel;
@@ -14,7 +14,9 @@ use nix::sys::stat::Mode;
 use nix::unistd::{self, ForkResult};
 
 use crate::daemon::Daemon;
-use crate::log::control_log;
+use crate::dialect;
+use crate::log::{self, control_log};
+use crate::protocol3::COMPLAINT;
 
 const PID_FILE: &str = "nvidia-cuda-mps-control.pid";
 const FILES: [(&str, u32); 5] = [
@@ -26,39 +28,67 @@ const FILES: [(&str, u32); 5] = [
 ];
 
 pub fn main(arguments: &[&str]) -> io::Result<()> {
+    let (flag, arguments) = match arguments {
+        ["-p" | "--protocol", number, rest @ ..] if dialect::has_protocol_3() => (*number, rest),
+        all => ("2", all),
+    };
+    let protocol = machine::setting::<String>("CUDA_MPS_PROTOCOL_VERSION").unwrap_or(flag.into());
+    let is_v3 = dialect::has_protocol_3() && protocol == "3";
+    if dialect::has_protocol_3() && arguments.first().is_some_and(|it| !it.starts_with('-')) {
+        return send_commands([Ok(arguments.join(" "))]);
+    }
     let (mut background, mut multi_user) = (None, false);
     for &argument in arguments {
         match argument {
             "-d" | "--daemon" => background = Some(true),
             // The real program spells it so.
             "-f" | "--forground" => background = Some(false),
-            "-M" | "--multiuser-server" | "-multiuser-server" => multi_user = true,
+            "-m" | "--multiuser" if is_v3 => multi_user = true,
+            "-M" | "--multiuser-server" | "-multiuser-server"
+                if !is_v3 && dialect::has_multi_user() =>
+            {
+                multi_user = true
+            }
             "-v" | "-h" | "--help" => {
-                let version = machine::cuda_version();
-                println!("Simulated CUDA MPS Control. Binary version: {version}");
-                println!("OPTIONS: -d,--daemon  -f,--forground  -M,--multiuser-server");
+                help(is_v3);
                 return Ok(());
             }
             _ => return Err(Error::other(format!("Unknown option {argument}"))),
         }
     }
-    background.map_or_else(send_commands, |background| run_daemon(background, multi_user))
+    match background {
+        Some(background) => run_daemon(background, multi_user, is_v3),
+        None => send_commands(io::stdin().lines()),
+    }
 }
 
-fn send_commands() -> io::Result<()> {
+fn help(is_v3: bool) {
+    println!("Simulated CUDA MPS Control. Binary version: {}", machine::cuda_version());
+    if is_v3 {
+        println!("OPTIONS: -d,--daemon  -f,--foreground  -m,--multiuser  -p,--protocol");
+        println!("MODULES: server  namespace  client");
+    } else if dialect::has_multi_user() {
+        println!("OPTIONS: -d,--daemon  -f,--forground  -M,--multiuser-server");
+    }
+}
+
+fn send_commands(commands: impl IntoIterator<Item = io::Result<String>>) -> io::Result<()> {
     let daemon = Channel::call_daemon(&machine::pipe_directory(), &Caller::Tool)
         .map_err(|_| Error::other("Cannot find MPS control daemon process"))?;
-    for command in io::stdin().lines() {
+    for command in commands {
         let (lines, _): (Vec<String>, _) = daemon
             .send(&command?, &[])
             .and_then(|()| daemon.receive())
             .map_err(|_| Error::other("Cannot send command to MPS control daemon process"))?;
+        if let Some(complaint) = lines.iter().find(|line| line.starts_with(COMPLAINT)) {
+            return Err(Error::other(complaint.clone()));
+        }
         lines.iter().try_for_each(|line| writeln!(io::stdout(), "{line}"))?;
     }
     Ok(())
 }
 
-fn run_daemon(background: bool, multi_user: bool) -> io::Result<()> {
+fn run_daemon(background: bool, multi_user: bool, is_v3: bool) -> io::Result<()> {
     let directory = machine::pipe_directory();
     let (mut pid_file, listener, _privileged) = occupy(&directory)?;
     let mut server_log = None;
@@ -69,10 +99,10 @@ fn run_daemon(background: bool, multi_user: bool) -> io::Result<()> {
         }
         unistd::setsid()?;
         unistd::dup2_stdin(File::open("/dev/null")?)?;
-        let control_log = open_log("control.log")?;
+        let control_log = log::open("control.log")?;
         unistd::dup2_stdout(&control_log)?;
         unistd::dup2_stderr(&control_log)?;
-        server_log = Some(open_log("server.log")?);
+        server_log = Some(log::open("server.log")?);
     } else {
         write!(pid_file, "{}", process::id())?;
     }
@@ -82,7 +112,7 @@ fn run_daemon(background: bool, multi_user: bool) -> io::Result<()> {
         "To connect CUDA applications to this daemon, set env CUDA_MPS_PIPE_DIRECTORY={shown}"
     );
     control_log!("CUDA MPS Control binary version: {}", machine::cuda_version());
-    Daemon::new(multi_user, server_log).serve(&listener)?;
+    Daemon::new(multi_user, is_v3, server_log).serve(&listener)?;
     // Like the real one, it leaves its sockets behind.
     ["log", PID_FILE].iter().try_for_each(|name| fs::remove_file(directory.join(name)))
 }
@@ -108,11 +138,4 @@ fn occupy(directory: &Path) -> io::Result<(File, Channel, Channel)> {
         fs::set_permissions(directory.join(name), Permissions::from_mode(mode))?;
     }
     Ok((pid_file, listener, privileged))
-}
-
-fn open_log(name: &str) -> io::Result<File> {
-    let directory: PathBuf =
-        machine::setting("CUDA_MPS_LOG_DIRECTORY").unwrap_or_else(|| "/var/log/nvidia-mps".into());
-    let log = File::options().create(true).append(true).open(directory.join(name));
-    log.or_else(|_| File::create("/dev/null"))
 }

@@ -26,17 +26,29 @@ pub struct Daemon {
     pub server: Option<ServerProcess>,
     /// Set by `quit`: when to stop waiting for clients.
     pub quit_by: Option<Nanos>,
+    pub is_v3: bool,
+    pub server_name: Option<String>,
     multi_user: bool,
-    server_log: Option<File>,
+    pub server_log: Option<File>,
     pending: Vec<(UnixCredentials, Caller, Channel)>,
 }
 
 impl Daemon {
-    pub fn new(multi_user: bool, server_log: Option<File>) -> Self {
+    pub fn new(multi_user: bool, is_v3: bool, server_log: Option<File>) -> Self {
         let gpus = machine::visible(&machine::gpus());
         let defaults = Limits::default().with_environment(&gpus);
         let pending = Vec::new();
-        Self { gpus, defaults, server: None, quit_by: None, multi_user, server_log, pending }
+        Self {
+            gpus,
+            defaults,
+            server: None,
+            quit_by: None,
+            is_v3,
+            server_name: None,
+            multi_user,
+            server_log,
+            pending,
+        }
     }
 
     pub fn serve(mut self, listener: &Channel) -> io::Result<()> {

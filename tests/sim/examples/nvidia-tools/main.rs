@@ -3,7 +3,9 @@
 mod commands;
 mod control;
 mod daemon;
+mod dialect;
 mod log;
+mod protocol3;
 mod server;
 mod server_process;
 mod smi;

@@ -1,13 +1,16 @@
-//! `nvidia-smi`, for its two CSV queries.
+//! `nvidia-smi`, for its list and its two CSV queries.
 
 use std::io::{self, Error};
 
-use mps_shim_sim::machine::{self, GPU_NAME, Gpu, MEMORY_MIB};
+use mps_shim_sim::machine::{self, Card, GPU_NAME, Gpu, MEMORY_MIB};
 use mps_shim_sim::registry::{self, User};
 
-const USAGE: &str = "the simulated nvidia-smi takes only --query-gpu=FIELDS or \
+use crate::dialect;
+
+const USAGE: &str = "the simulated nvidia-smi takes only -L, or --query-gpu=FIELDS or \
     --query-compute-apps=FIELDS, with --format=csv[,noheader][,nounits] and -i GPUS";
 const FIRST_DRIVER_WITH_RECOVERY_ACTION: u32 = 570;
+const MIG_PARENT: &str = "GPU-51a0ffff-0000-4000-8000-00000000ffff";
 
 enum Value {
     Text(String),
@@ -15,6 +18,10 @@ enum Value {
 }
 
 pub fn main(arguments: &[&str]) -> io::Result<()> {
+    if arguments == ["-L"] {
+        list();
+        return Ok(());
+    }
     let line = arguments.join("\n").replace("-i\n", "--id=").replace("--id\n", "--id=");
     let option = |name| line.lines().find_map(|argument| argument.strip_prefix(name));
     let gpus = chosen(option("--id="))?;
@@ -24,7 +31,7 @@ pub fn main(arguments: &[&str]) -> io::Result<()> {
     let unit = if format.contains("nounits") { "" } else { " MiB" };
     let mut rows = Vec::new();
     let fields = if let Some(fields) = option("--query-gpu=") {
-        for &gpu in &gpus {
+        for &gpu in gpus.iter().filter(|gpu| machine::card() != Card::Mig || gpu.0 == 0) {
             rows.push(row(fields, unit, |field| gpu_field(gpu, field))?);
         }
         fields
@@ -46,9 +53,25 @@ pub fn main(arguments: &[&str]) -> io::Result<()> {
     Ok(())
 }
 
+fn list() {
+    for gpu in machine::gpus() {
+        if machine::card() != Card::Mig || gpu.0 == 0 {
+            println!("GPU {}: {GPU_NAME} (UUID: {})", gpu.0, card_uuid(gpu));
+        }
+        if machine::card() == Card::Mig {
+            println!("  MIG 1g.10gb     Device {:2}: (UUID: {})", gpu.0, gpu.uuid());
+        }
+    }
+}
+
+fn card_uuid(gpu: Gpu) -> String {
+    if machine::card() == Card::Mig { MIG_PARENT.into() } else { gpu.uuid() }
+}
+
 fn chosen(names: Option<&str>) -> io::Result<Vec<Gpu>> {
     let all = machine::gpus();
-    let named = |name| Some(all[machine::find(&all, name)?]);
+    let named =
+        |name| Some(all[machine::find(&all, name).filter(|_| !str::starts_with(name, "MIG-"))?]);
     let gpus = names.map_or(Some(all.clone()), |names| names.split(',').map(named).collect());
     gpus.filter(|gpus| !gpus.is_empty()).ok_or_else(|| Error::other("No devices were found"))
 }
@@ -63,15 +86,14 @@ fn row(fields: &str, unit: &str, value: impl Fn(&str) -> Option<Value>) -> io::R
 }
 
 fn gpu_field(gpu: Gpu, field: &str) -> Option<Value> {
-    let driver = machine::driver_version();
-    let major = driver.split('.').next().and_then(|major| major.parse().ok());
     Some(Value::Text(match field {
         "index" => gpu.0.to_string(),
-        "uuid" | "gpu_uuid" => gpu.uuid(),
+        "uuid" | "gpu_uuid" => card_uuid(gpu),
         "name" | "gpu_name" => GPU_NAME.into(),
-        "driver_version" => driver,
+        "driver_version" => machine::driver_version(),
+        _ if machine::card() == Card::Orin => "[N/A]".into(),
         "compute_mode" => registry::compute_mode(gpu),
-        "gpu_recovery_action" if major >= Some(FIRST_DRIVER_WITH_RECOVERY_ACTION) => {
+        "gpu_recovery_action" if dialect::driver() >= FIRST_DRIVER_WITH_RECOVERY_ACTION => {
             registry::condition(gpu, "recovery-action").unwrap_or_else(|| "None".into())
         }
         "memory.total" => return Some(Value::Mebibytes(MEMORY_MIB)),
@@ -83,7 +105,8 @@ fn gpu_field(gpu: Gpu, field: &str) -> Option<Value> {
 
 fn user_field(user: &User, gpu: Gpu, field: &str) -> Option<Value> {
     Some(Value::Text(match field {
-        "gpu_uuid" => gpu.uuid(),
+        _ if machine::card() == Card::Orin => "[N/A]".into(),
+        "gpu_uuid" => card_uuid(gpu),
         "pid" => user.pid.to_string(),
         "process_name" | "name" => user.program.clone(),
         "used_memory" | "used_gpu_memory" => return Some(Value::Mebibytes(user.used_mib(gpu))),

@@ -48,7 +48,13 @@ pub struct World {
 }
 
 fn machine(rules: Rules, first_server: u32, now: Time) -> Machine {
-    let card = Card { index: 0, uuid: Gpu(GPU.into()), name: String::new(), driver: "580".into() };
+    let card = Card {
+        index: 0,
+        uuid: Gpu(GPU.into()),
+        name: String::new(),
+        driver: "580".into(),
+        mig: None,
+    };
     Machine::new(rules, vec![Group::new(vec![card], "/pipes".into())], first_server, now)
 }
 

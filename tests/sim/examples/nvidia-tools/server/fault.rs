@@ -5,8 +5,7 @@ use std::io;
 use mps_shim_sim::machine::{self, Gpu};
 use mps_shim_sim::{clock, code};
 
-use super::Server;
-use crate::log::server_log;
+use super::{Server, lines};
 
 impl Server {
     pub(super) fn is_faulted(&self) -> bool {
@@ -46,7 +45,7 @@ impl Server {
         }
         if let Some(&blamed) = victims.iter().find(|(pid, _)| is_blamed(*pid)).or(victims.first()) {
             let device = self.gpus.iter().position(|&own| own == gpu).unwrap_or_default();
-            log_fault(device, blamed, &victims);
+            lines::fault(device, blamed, &victims);
         }
         self.publish()?;
         for client in &self.clients {
@@ -55,20 +54,4 @@ impl Server {
         }
         Ok(())
     }
-}
-
-fn log_fault(device: usize, (pid, id): (i32, usize), victims: &[(i32, usize)]) {
-    server_log!("Client {{PID: {pid}, Context: {id}}} encountered a fatal GPU error.");
-    server_log!("Server is handling a fatal GPU error.");
-    for (pid, id) in victims {
-        server_log!("Client {{PID: {pid}, Context ID: {id}}} on device {device} to be torn down");
-        server_log!("All clients belonging to error trigging process {pid} will be torn down");
-        server_log!(
-            "Client {{PID: {pid}, Context ID: {id}}} on the error-trigging process {pid} to be torn down"
-        );
-    }
-    server_log!("The following devices will be reset:");
-    server_log!("{device}");
-    server_log!("The following client process have a sticky error set:");
-    victims.iter().for_each(|(pid, _)| server_log!("{pid}"));
 }

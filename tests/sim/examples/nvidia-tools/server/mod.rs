@@ -2,6 +2,7 @@
 
 mod client;
 mod fault;
+mod lines;
 mod requests;
 
 use std::io;

@@ -1,18 +1,19 @@
-//! Clients and their contexts, coming and going. The log's spelling is the real server's.
+//! Clients and their contexts, coming and going.
 
 use std::io;
 use std::os::fd::AsFd;
 
 use mps_shim_sim::channel::Channel;
-use mps_shim_sim::code::{self, Code};
+use mps_shim_sim::code;
 use mps_shim_sim::device_files::{AT_INIT, Node};
 use mps_shim_sim::limits::Limits;
-use mps_shim_sim::machine::{self, GPU_NAME, Gpu};
+use mps_shim_sim::machine::{self, Gpu};
 use mps_shim_sim::page::SharedPage;
 use mps_shim_sim::protocol::{Admission, Caller, Newcomer, Request, Welcome};
 
 use super::Server;
 use super::client::{Client, Context};
+use super::lines;
 use crate::log::server_log;
 
 impl Server {
@@ -36,7 +37,8 @@ impl Server {
         connection: Channel,
     ) -> io::Result<()> {
         if self.is_faulted() {
-            return connection.send(&Admission::Err(refuse_in_fault(pid, 0)), &[]);
+            lines::refused_in_fault(pid, 0);
+            return connection.send(&Admission::Err(code::SERVER_NOT_READY), &[]);
         }
         let (page, page_file) = SharedPage::create()?;
         let mut client = Client::new(pid, newcomer, page, self.entry.path())?;
@@ -46,7 +48,7 @@ impl Server {
         }
         client.connection = Some(Channel(connection.0.try_clone()?));
         self.clients.push(client);
-        log_arrival(pid, 0);
+        lines::arrived(pid, 0);
         self.publish()?;
         let welcome = Welcome {
             gpus: self.gpus.clone(),
@@ -77,22 +79,21 @@ impl Server {
         let client = &mut self.clients[index];
         let (pid, mut file) = (client.pid, None);
         let verdict = if is_faulted {
-            Err(refuse_in_fault(pid, id))
+            lines::refused_in_fault(pid, id);
+            Err(code::SERVER_NOT_READY)
         } else if is_full {
             let limit = self.context_limit;
             server_log!(
                 "Failed to accept new client. Maximum number of clients ({limit}) reached."
             );
             // It is still attached, and this line comes again when it leaves.
-            server_log!("Client process {pid} disconnected");
+            lines::disconnected(pid);
             Err(code::CLIENT_LIMIT)
         } else {
             file = Some(client.open_file(Node::Context, &self.closes)?);
             client.page.work(gpu).recover();
             client.contexts.push(Context { id, gpu, poisoned: false });
-            log_arrival(pid, id);
-            server_log!("Device {GPU_NAME} (uuid {}) is associated", gpu.uuid());
-            server_log!("Status of client {{PID: {pid}, Context ID: {id}}} is ACTIVE");
+            lines::context_opened(pid, id, gpu);
             Ok(())
         };
         self.publish()?;
@@ -107,10 +108,7 @@ impl Server {
         self.clients[index].contexts.retain(|context| context.id != id);
         let pid = self.clients[index].pid;
         let left: usize = self.clients.iter().map(|client| client.contexts.len()).sum();
-        log_silence(pid, id);
-        server_log!(
-            "Client {{PID: {pid}, Context ID: {id}}} exiting. Number of active client contexts is {left}."
-        );
+        lines::context_closed(pid, id, left);
     }
 
     fn disconnect(&mut self, index: usize) {
@@ -120,26 +118,7 @@ impl Server {
         }
         let client = &mut self.clients[index];
         client.connection = None;
-        log_silence(client.pid, 0);
-        server_log!("Client process {} disconnected", client.pid);
+        lines::fell_silent(client.pid, 0);
+        lines::disconnected(client.pid);
     }
-}
-
-fn refuse_in_fault(pid: i32, id: usize) -> Code {
-    let (client, code) =
-        (format!("client {{PID: {pid}, Context ID: {id}}}"), code::SERVER_NOT_READY);
-    server_log!("Server teardown in progress. Refusing to accept new {client}");
-    server_log!("Failed to accept {client} with status {code}");
-    code
-}
-
-fn log_arrival(pid: i32, id: usize) {
-    server_log!("Client {{PID: {pid}, Context ID: {id}}} connected");
-    server_log!("Creating worker thread for client {{PID: {pid}, Context ID: {id}}}");
-}
-
-fn log_silence(pid: i32, id: usize) {
-    server_log!(
-        "Server failed to recevie command with status 806, assuming client {{PID: {pid}, Context ID: {id}}} exit"
-    );
 }
