@@ -2,23 +2,9 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUevent, CUevent_flags, CUlimit, CUstream, CUstream_flags,
-};
-use mps_shim_protocol::Code;
+use cudarc::driver::sys::{CUdevice, CUlimit};
 
-use crate::bound::Bound;
-use crate::{Driver, Result};
-
-/// Names a context without keeping it alive.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct ContextHandle(pub(crate) CUcontext);
-
-impl ContextHandle {
-    pub fn address(self) -> usize {
-        self.0.expose_provenance()
-    }
-}
+use crate::{ContextHandle, Driver, Result};
 
 /// A context in use by this thread. Dropping it gives back the reference that it took, if any.
 pub struct Context {
@@ -80,44 +66,6 @@ impl Context {
         Ok(Memory { free: free as u64, total: total as u64 })
     }
 
-    /// A non-blocking stream that lasts as long as the context.
-    pub fn stream(&self) -> Result<Stream> {
-        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        let create = || {
-            let mut stream = ptr::null_mut();
-            // SAFETY: the pointer is to a live local.
-            unsafe { self.enter()?.cuStreamCreate(&mut stream, flags) }.map(|()| stream)
-        };
-        Bound::make(self, create).map(Stream)
-    }
-
-    pub fn is_idle(&self, stream: &Stream) -> Result<bool> {
-        // SAFETY: a stream is destroyed only with its context, which `get` checks.
-        finished(unsafe { self.enter()?.cuStreamQuery(stream.0.get(self)?) })
-    }
-
-    /// An event that completes after the work now queued on `stream`.
-    pub fn mark_stream(&self, stream: &Stream) -> Result<Event<'_>> {
-        let event = self.event()?;
-        // SAFETY: the event is new, and the stream is valid as in `is_idle`.
-        unsafe { self.driver.0.cuEventRecord(event.handle, stream.0.get(self)?) }.map(|()| event)
-    }
-
-    /// An event that completes after the work now queued on every stream. Ruins a graph capture.
-    pub fn mark_all(&self) -> Result<Event<'_>> {
-        let event = self.event()?;
-        // SAFETY: the event is new, and the handle is valid as in `enter`.
-        unsafe { self.driver.0.cuCtxRecordEvent(self.handle.0, event.handle) }.map(|()| event)
-    }
-
-    fn event(&self) -> Result<Event<'_>> {
-        let mut handle = ptr::null_mut();
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: the pointer is to a live local.
-        unsafe { self.enter()?.cuEventCreate(&mut handle, flags) }?;
-        Ok(Event { context: self, handle })
-    }
-
     /// Blocks until all queued work is done.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: takes no argument.
@@ -145,34 +93,5 @@ impl Drop for Context {
                 let _ = self.driver.0.cuDevicePrimaryCtxRelease_v2(device);
             }
         }
-    }
-}
-
-pub struct Stream(pub(crate) Bound<CUstream>);
-
-pub struct Event<'a> {
-    context: &'a Context,
-    handle: CUevent,
-}
-
-impl Event<'_> {
-    pub fn is_complete(&self) -> Result<bool> {
-        // SAFETY: the event lives until `drop`.
-        finished(unsafe { self.context.enter()?.cuEventQuery(self.handle) })
-    }
-}
-
-impl Drop for Event<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and is not used again.
-        let _ = unsafe { self.context.driver.0.cuEventDestroy_v2(self.handle) };
-    }
-}
-
-fn finished(query: Result<()>) -> Result<bool> {
-    match query {
-        Ok(()) => Ok(true),
-        Err(error) if error.code() == Some(Code::NOT_READY) => Ok(false),
-        Err(error) => Err(error),
     }
 }

@@ -14,8 +14,17 @@ pub struct Device {
     handle: CUdevice,
 }
 
+impl Driver {
+    pub fn devices(self) -> Result<Vec<Device>> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { self.0.cuDeviceGetCount(&mut count) }?;
+        (0..count).map(|ordinal| Device::at(self, ordinal)).collect()
+    }
+}
+
 impl Device {
-    pub(crate) fn at(driver: Driver, ordinal: i32) -> Result<Self> {
+    fn at(driver: Driver, ordinal: i32) -> Result<Self> {
         let mut handle = 0;
         // SAFETY: the pointer is to a live local.
         unsafe { driver.0.cuDeviceGet(&mut handle, ordinal) }.map(|()| Self { driver, handle })

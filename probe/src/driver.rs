@@ -3,34 +3,19 @@
 use std::ffi::{OsStr, c_uint};
 use std::ptr;
 
-use cudarc::driver::sys::CUstreamCaptureMode;
+use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
-use mps_shim_protocol::Code;
 
+use crate::error::{Error, LIBRARY, Result};
 use crate::symbols::Symbols;
-use crate::{ContextHandle, Device};
 
-/// Never `libcuda.so`, which is often the toolkit's stub.
-pub const LIBRARY: &str = "libcuda.so.1";
+/// Names a context without keeping it alive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ContextHandle(pub(crate) CUcontext);
 
-pub type Result<T> = std::result::Result<T, Error>;
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
-    #[error("cannot load {LIBRARY}: {0}")]
-    NoLibrary(String),
-    #[error("{LIBRARY} has no {0}")]
-    MissingSymbol(&'static str),
-    #[error("{call} gave {code}")]
-    Call { call: &'static str, code: Code },
-}
-
-impl Error {
-    pub fn code(&self) -> Option<Code> {
-        match self {
-            Self::Call { code, .. } => Some(*code),
-            Self::NoLibrary(_) | Self::MissingSymbol(_) => None,
-        }
+impl ContextHandle {
+    pub fn address(self) -> usize {
+        self.0.expose_provenance()
     }
 }
 
@@ -62,13 +47,6 @@ impl Driver {
         let mut version = 0;
         // SAFETY: the pointer is to a live local.
         unsafe { self.0.cuDriverGetVersion(&mut version) }.map(|()| version)
-    }
-
-    pub fn devices(self) -> Result<Vec<Device>> {
-        let mut count = 0;
-        // SAFETY: the pointer is to a live local.
-        unsafe { self.0.cuDeviceGetCount(&mut count) }?;
-        (0..count).map(|ordinal| Device::at(self, ordinal)).collect()
     }
 
     /// Without this, calls from this thread would break graph captures in the others.

@@ -5,17 +5,12 @@ use cudarc::driver::sys::{CUdeviceptr, CUipcMem_flags};
 use mps_shim_protocol::Code;
 
 use crate::bound::Bound;
-use crate::{Context, Error, Result};
+use crate::{Context, Error, IpcHandle, Result};
 
 const WORD: usize = size_of::<u64>();
 /// The driver shares whole blocks of this size, so a smaller allocation would share others too.
 const BYTES: usize = 2 << 20;
 const INVALID_VALUE: Code = Code(1);
-
-/// `CUipcMemHandle`: names a [`DeviceMemory`] to other processes.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct IpcHandle(pub [u8; 64]);
 
 /// One block, which lasts as long as the context.
 pub struct DeviceMemory(Bound<CUdeviceptr>);

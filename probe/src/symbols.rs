@@ -10,7 +10,12 @@ use cudarc::driver::sys::{
 use libloading::os::unix::Library;
 use mps_shim_protocol::Code;
 
-use crate::{Error, IpcHandle, Result};
+use crate::{Error, Result};
+
+/// `CUipcMemHandle`: names device memory to other processes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
 
 macro_rules! symbols {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
