@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
@@ -16,8 +16,7 @@ pub struct Pidfd(AsyncFd<OwnedFd>);
 impl Pidfd {
     /// Needs Linux 5.3.
     pub fn open(pid: Pid) -> io::Result<Self> {
-        let pid = rustix::process::Pid::from_raw(pid.as_raw()).ok_or(io::ErrorKind::NotFound)?;
-        packet::watched(pidfd_open(pid, PidfdFlags::empty())?).map(Self)
+        packet::watched(open(pid.as_raw())?).map(Self)
     }
 
     pub fn descriptor(&self) -> &OwnedFd {
@@ -35,17 +34,28 @@ impl Pidfd {
 
     /// Whether a signal ended it. Known once its parent has reaped it, from Linux 6.15 on.
     pub fn was_killed(&self) -> bool {
-        // SAFETY: all zeroes is a valid `pidfd_info`, whose size the request gives the kernel.
-        unsafe {
-            let mut info: libc::pidfd_info = std::mem::zeroed();
-            info.mask = libc::PIDFD_INFO_EXIT.into();
-            libc::ioctl(self.0.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) == 0
-                && libc::WIFSIGNALED(info.exit_code)
-        }
+        status_once_reaped(self.0.as_fd()).is_some_and(|status| libc::WIFSIGNALED(status))
     }
 
     /// One of its descriptors. Needs the right to trace it, which Docker gives with `SYS_PTRACE` only.
     pub fn copy(&self, number: RawFd) -> io::Result<OwnedFd> {
         Ok(pidfd_getfd(&self.0, number, PidfdGetfdFlags::empty())?)
+    }
+}
+
+pub(crate) fn open(pid: i32) -> io::Result<OwnedFd> {
+    let pid = rustix::process::Pid::from_raw(pid.max(0)).ok_or(io::ErrorKind::NotFound)?;
+    Ok(pidfd_open(pid, PidfdFlags::empty())?)
+}
+
+/// As `wait` gives it. Needs Linux 6.15.
+pub(crate) fn status_once_reaped(pidfd: BorrowedFd<'_>) -> Option<i32> {
+    let wanted = u64::from(libc::PIDFD_INFO_EXIT);
+    // SAFETY: all zeroes is a valid `pidfd_info`, and the request carries the size of that type.
+    unsafe {
+        let mut info: libc::pidfd_info = std::mem::zeroed();
+        info.mask = wanted;
+        let answered = libc::ioctl(pidfd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) == 0;
+        (answered && info.mask & wanted != 0).then_some(info.exit_code)
     }
 }

@@ -6,15 +6,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
-use std::{fs, io, mem};
+use std::{fs, io};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, setsid};
-use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal};
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd, pidfd_send_signal};
 use tokio::io::unix::AsyncFd;
 use tokio::process::Command;
 
 use crate::packet::watched;
+use crate::pidfd;
 use crate::procfs::{self, Stat};
 
 /// Without a pidfd: before Linux 5.3, or when descriptors have run out.
@@ -33,7 +34,7 @@ pub struct Process {
 impl Process {
     /// Whichever has this pid now.
     pub fn open(pid: i32) -> Self {
-        Self { pid, pidfd: open_pidfd(pid).and_then(watched).ok(), started: start_of(pid) }
+        Self { pid, pidfd: pidfd::open(pid).and_then(watched).ok(), started: start_of(pid) }
     }
 
     /// Nothing if the descriptor is no pidfd, or its process has been reaped.
@@ -74,18 +75,8 @@ impl Process {
 
     /// Known from the start of its exit until it is reaped, and from Linux 6.15 afterwards too.
     pub fn exit_status(&self) -> Option<ExitStatus> {
-        self.status_once_reaped().or_else(|| self.status_in_proc()).map(ExitStatus::from_raw)
-    }
-
-    fn status_once_reaped(&self) -> Option<i32> {
-        let (pidfd, wanted) = (self.pidfd.as_ref()?.as_raw_fd(), u64::from(libc::PIDFD_INFO_EXIT));
-        // SAFETY: all zeroes is a valid `pidfd_info`, and the request carries the size of that type.
-        unsafe {
-            let mut info: libc::pidfd_info = mem::zeroed();
-            info.mask = wanted;
-            let answered = libc::ioctl(pidfd, libc::PIDFD_GET_INFO, &mut info) == 0;
-            (answered && info.mask & wanted != 0).then_some(info.exit_code)
-        }
+        let reaped = self.pidfd.as_ref().and_then(|it| pidfd::status_once_reaped(it.as_fd()));
+        reaped.or_else(|| self.status_in_proc()).map(ExitStatus::from_raw)
     }
 
     fn status_in_proc(&self) -> Option<i32> {
@@ -102,7 +93,7 @@ impl Process {
         let pidfd = match &self.pidfd {
             Some(pidfd) => pidfd.as_fd(),
             None => {
-                late = open_pidfd(self.pid)?;
+                late = pidfd::open(self.pid)?;
                 late.as_fd()
             }
         };
@@ -118,17 +109,17 @@ impl Process {
                 _ => {}
             }
         }
+        // A number may have been reused since it was read, and the copy would keep a pipe open.
+        copies.retain(|copy| {
+            let path = fs::read_link(format!("/proc/self/fd/{}", copy.as_raw_fd()));
+            path.is_ok_and(|path| is_wanted(path.as_os_str().as_bytes()))
+        });
         Ok(copies)
     }
 }
 
 fn start_of(pid: i32) -> Option<u64> {
     Stat::of(pid).map(|stat| stat.started)
-}
-
-fn open_pidfd(pid: i32) -> io::Result<OwnedFd> {
-    let pid = rustix::process::Pid::from_raw(pid.max(0)).ok_or(io::ErrorKind::NotFound)?;
-    Ok(pidfd_open(pid, PidfdFlags::empty())?)
 }
 
 /// A mere process group gets SIGHUP if its parent dies while a member is stopped. A session does not.
