@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::mpsc;
+use std::time::Duration;
 use std::{env, fs, thread};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
@@ -19,6 +20,8 @@ use crate::progress::{DriverError, Library, Progress, SeenContext, SeenGpu, Step
 
 /// The PTX compiler is missing, or switched off. A workload with compiled kernels needs none.
 const NO_COMPILER: [Code; 2] = [Code(221), Code(223)];
+/// For a probe whose parent was killed to finish its step, after which it leaves by itself.
+const ORPHAN_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,11 +34,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    // A parent that died before this call is noticed by the first write to it.
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
     prctl::set_name(c"mps-shim-probe")?;
+    let attaching = end_when_dismissed(if args.resident { STEP_GRACE } else { ORPHAN_GRACE })?;
     if args.resident {
-        return reside();
+        return reside(attaching);
     }
 
     let mut seen = Progress { denied: PipeDirectory::locate().is_denied(), ..Progress::default() };
@@ -50,16 +52,23 @@ pub fn run(args: Args) -> Outcome {
     Ok(if seen.error.is_none() { Exit::SUCCESS } else { Exit::MpsUnavailable })
 }
 
-fn reside() -> Outcome {
-    let dismissal = SigSet::from(Signal::try_from(DISMISSAL)?);
-    dismissal.thread_block()?;
-    let (attaching, attached) = mpsc::channel::<()>();
+/// The parent's death dismisses it too. A death in the handshake would leave the server closed to
+/// newcomers, so it first waits, at most for `grace`, until the result has been dropped.
+fn end_when_dismissed(grace: Duration) -> io::Result<mpsc::Sender<()>> {
+    let dismissal = Signal::try_from(DISMISSAL)?;
+    SigSet::from(dismissal).thread_block()?;
+    // A parent that died before this call is noticed by the first write to it.
+    prctl::set_pdeathsig(dismissal)?;
+    let (attaching, attached) = mpsc::channel();
     thread::Builder::new().spawn(move || {
-        let _ = dismissal.wait();
-        // A death in the handshake would leave the server closed to newcomers.
-        let _ = attached.recv_timeout(STEP_GRACE);
+        let _ = SigSet::from(dismissal).wait();
+        let _ = attached.recv_timeout(grace);
         raise(Signal::SIGKILL)
     })?;
+    Ok(attaching)
+}
+
+fn reside(attaching: mpsc::Sender<()>) -> Outcome {
     let _contexts = small_contexts().map_err(|error| {
         let advice = "run `mps-shim doctor` here to find the cause";
         Failure::new(Exit::MpsUnavailable, format!("resident probe: {error}; {advice}"))

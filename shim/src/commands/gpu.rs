@@ -144,9 +144,12 @@ async fn evacuate(
     let (mut said, mut last_hope) = (None, Instant::now());
     loop {
         let card = afresh(daemon, card).await?;
-        match card.cordon {
-            Some(Cordon::Evacuated) => return say(&card, "is free").map(|()| true),
-            Some(Cordon::Evacuating) => {}
+        match (card.cordon, &card.detail) {
+            (Some(Cordon::Evacuated), None) => return say(&card, "is free").map(|()| true),
+            (Some(Cordon::Evacuated), Some(doubt)) => {
+                return say(&card, &format!("may not be free: {doubt}")).map(|()| false);
+            }
+            (Some(Cordon::Evacuating), _) => {}
             _ => return say(&card, "has been uncordoned").map(|()| false),
         }
         let left = card.tenants.iter().filter(|tenant| tenant.waiting.is_none());

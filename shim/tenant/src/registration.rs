@@ -48,6 +48,9 @@ struct Shared {
     admission: watch::Sender<Option<Admission>>,
     clients: RefCell<BTreeMap<Pid, Client>>,
     is_introducing: Cell<bool>,
+    is_redialing: Cell<bool>,
+    /// The directory of the cell that the daemon's last answer gave.
+    cell: RefCell<Option<String>>,
 }
 
 struct Client {
@@ -67,6 +70,8 @@ impl Registration {
             admission: watch::Sender::default(),
             clients: RefCell::default(),
             is_introducing: Cell::default(),
+            is_redialing: Cell::default(),
+            cell: RefCell::default(),
         }))
     }
 
@@ -78,7 +83,10 @@ impl Registration {
     /// A daemon that came after the workload's start is found here.
     pub fn attached(&self, pid: Pid, process: rc::Weak<Pidfd>, uvm: Weak<[OwnedFd]>) {
         self.0.clients.borrow_mut().insert(pid, Client { process, uvm, is_introduced: false });
-        self.connect();
+        // A daemon keeps `control` as a link, so this server has outlived one and awaits the next.
+        if !self.connect() && self.0.path.with_file_name("control").is_symlink() {
+            spawn_local(self.clone().redial());
+        }
         self.introduce_clients();
     }
 
@@ -130,18 +138,28 @@ impl Registration {
         self.0.admission.send_replace(None);
         drop(socket);
         tracing::debug!("lost the link to the host's daemon");
-        loop {
-            sleep(LONGEST_PAUSE).await;
-            if self.connect() {
-                return;
-            }
+        self.redial().await;
+    }
+
+    async fn redial(self) {
+        if self.0.is_redialing.replace(true) {
+            return;
         }
+        sleep(LONGEST_PAUSE).await;
+        while !self.connect() {
+            sleep(LONGEST_PAUSE).await;
+        }
+        self.0.is_redialing.set(false);
     }
 
     fn obey(&self, directive: Directive) {
         messages::from_daemon(&directive);
         let event = match directive {
             Directive::Admission(answer) => {
+                self.0.cell.replace(match &answer {
+                    Admission::Granted { directory, .. } => directory.clone(),
+                    _ => None,
+                });
                 return drop(self.0.admission.send_replace(Some(answer)));
             }
             Directive::Stop { reason } => Event::StopDirective(printable(&reason)),
@@ -201,8 +219,14 @@ impl Host for Registration {
     async fn admission(&self) -> Option<Admission> {
         self.0.phase.replace(Notice::Starting);
         self.send(&Notice::Starting, &[]);
-        self.connect().then_some(())?;
-        timeout(PATIENCE, self.next_admission()).await.ok()?
+        if self.connect()
+            && let Ok(Some(answer)) = timeout(PATIENCE, self.next_admission()).await
+        {
+            return Some(answer);
+        }
+        // An isolated tenant that restarts between two daemons must not join the others.
+        let directory = self.0.cell.borrow().clone();
+        directory.is_some().then_some(Admission::Granted { directory, has_room: false })
     }
 
     async fn next_admission(&self) -> Option<Admission> {

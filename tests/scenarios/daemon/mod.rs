@@ -1,5 +1,6 @@
 //! `mps-shim daemon`.
 
+mod absence;
 mod bench_holds;
 mod bench_scale;
 mod bench_servers;
@@ -8,8 +9,10 @@ mod chaos;
 mod debian;
 mod dialects;
 mod faults;
+mod gate;
 mod holds;
 mod layout;
+mod leftovers;
 mod life;
 mod maintenance;
 mod operator;

@@ -1,19 +1,14 @@
 //! Registered shims: where each belongs, when it may start, and when it must stop.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use mps_shim_protocol::Departure;
 use mps_shim_protocol::host::{Admission, Directive, Hello, LONGEST_NAME, Notice, cell_name};
-use mps_shim_protocol::status::daemon::State;
 use mps_shim_protocol::status::host::Restriction;
 
 use super::Machine;
-use super::event::{Action, Identity, Place, ServerId, ShimId, Time};
+use super::event::{Action, Identity, Place, ShimId, Time};
 use super::server::Stage;
-
-/// How long a place is kept for a tenant that was admitted, and has no client yet.
-const PROMISE: Duration = Duration::from_secs(60);
 
 pub struct Shim {
     pub identity: Identity,
@@ -201,27 +196,5 @@ impl Machine {
             }
             _ => Admission::Wait { reason: "a new server is starting".into() },
         }
-    }
-
-    /// Whether the next context is sure to get a place and memory.
-    fn has_room(&self, id: ServerId) -> bool {
-        let server = &self.servers[&id];
-        let is_promised = |&(&id, shim): &(&ShimId, &Shim)| {
-            let is_its_own =
-                |it: &super::Client| it.shim == Some(id) && it.is_tenant_s() && it.is_attached();
-            shim.group == server.place.group
-                && matches!(shim.phase, Phase::Admitted { since } if self.since(since) < PROMISE)
-                && !self.clients.values().any(is_its_own)
-        };
-        let promised: Vec<_> = self.shims.iter().filter(is_promised).map(|it| &it.1.cell).collect();
-        let taken =
-            self.clients_of(id).map(|it| it.contexts.max(usize::from(!it.identity.is_probe)));
-        let taken = taken.sum::<usize>()
-            + server.unseen_clients()
-            + promised.iter().filter(|cell| ***cell == server.place.cell).count();
-        server.state == State::Ready
-            && !server.watchdog.has_bad_news()
-            && taken + 1 < self.groups[server.place.group].cards[0].client_slots()
-            && self.has_memory_for(server.place.group, promised.len() + 1)
     }
 }

@@ -30,6 +30,7 @@ pub struct Inquiry {
     server: ServerId,
     began: Time,
     named_pid: Option<i32>,
+    was_unwatched: bool,
     attached: Vec<ClientId>,
 }
 
@@ -45,13 +46,14 @@ impl Machine {
         let Some(server) = self.servers.get_mut(&id) else { return };
         server.check_soon();
         let (place, named_pid) = (server.place.clone(), server.named.take());
-        let group = &mut self.groups[place.group];
+        let (group, was_unwatched) = (&mut self.groups[place.group], server.is_catching_up);
         group.counts.faults += 1;
         group.blamed_pid = named_pid.or(group.blamed_pid);
         let attached =
             self.clients.iter().filter(|(_, it)| it.is_attached() && it.servers.contains(&id));
         let attached = attached.map(|(&id, _)| id).collect();
-        self.inquiries.push(Inquiry { place, server: id, began: self.now, named_pid, attached });
+        let (server, began) = (id, self.now);
+        self.inquiries.push(Inquiry { place, server, began, named_pid, was_unwatched, attached });
     }
 
     pub(super) fn server_died(&mut self, id: ServerId, pid: i32) {
@@ -99,12 +101,16 @@ impl Machine {
     }
 
     fn culprit(&self, inquiry: &Inquiry) -> (Option<&Client>, &'static str) {
+        if inquiry.was_unwatched {
+            return (None, "it happened between two daemons, when no death was seen or held");
+        }
+        // One that ended before it could be identified is a suspect too, though never a culprit.
+        let counts = |it: &Client| it.is_tenant_s() || (it.tenant.is_empty() && it.has_had_context);
         let present = (self.clients.iter().rev())
-            .filter(|(_, it)| it.servers.contains(&inquiry.server) && it.is_tenant_s());
-        let named = present
-            .clone()
-            .map(|(_, it)| it)
-            .find(|it| it.identity.pid > 0 && Some(it.identity.pid) == inquiry.named_pid);
+            .filter(|(_, it)| it.servers.contains(&inquiry.server) && counts(it));
+        let named = (present.clone().map(|(_, it)| it))
+            .find(|it| it.is_tenant_s() && inquiry.named_pid == Some(it.identity.pid))
+            .filter(|it| it.identity.pid > 0);
         let suspects: Vec<_> =
             present.filter_map(|(&id, it)| Some((it, suspicion(id, it, inquiry)?))).collect();
         let all_are_with = |one: &Client| suspects.iter().all(|(it, _)| it.tenant == one.tenant);

@@ -29,6 +29,7 @@ pub struct Client {
     pub tenant: String,
     pub arrived: Time,
     pub contexts: usize,
+    pub has_had_context: bool,
     pub is_covered: bool,
     pub poisoned: Option<Time>,
     /// When it ended, or left its server in another way.
@@ -127,10 +128,12 @@ impl Machine {
     /// Its UVM descriptors are all open by now, and it has queued no work yet.
     pub(super) fn context_opened(&mut self, server: ServerId, pid: i32) {
         let Some(client) = self.meet(server, pid, None) else { return };
+        // It has outlived a fault, and can have work again.
         if client.contexts == 0 {
             client.poisoned = None;
+            client.reported.take_if(|how| *how == Departure::Poisoned);
         }
-        client.contexts += 1;
+        (client.contexts, client.has_had_context) = (client.contexts + 1, true);
         self.attached_client(pid).into_iter().for_each(|client| self.cover(client));
         self.sample_within(SAMPLE_DELAY);
     }

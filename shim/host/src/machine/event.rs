@@ -10,8 +10,6 @@ use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::{Directive, Hello, Notice};
 use mps_shim_protocol::operator::Order;
 
-use super::watchdog::Attach;
-
 /// Since the Unix epoch, on a clock that never jumps.
 pub type Time = Duration;
 /// A control daemon together with its MPS server.
@@ -68,6 +66,14 @@ impl Identity {
         let short_id = || Some(self.container.as_ref()?.chars().take(12).collect());
         self.container_name.clone().or_else(short_id)
     }
+}
+
+/// How a trial client fared.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Attach {
+    Attached,
+    Full,
+    Failed(String),
 }
 
 #[derive(Clone, Debug)]

@@ -87,10 +87,21 @@ impl Machine {
                 self.clients.entry(id).and_modify(|client| client.released = Some(self.now));
                 self.actions.push(Action::Release(id));
             }
-            if self.clients[&id].released.is_some_and(|time| self.has_come(time + LONGEST_DOUBT)) {
+            if self.clients[&id].released.is_some_and(|time| self.has_come(time + LONGEST_DOUBT))
+                && !self.is_listed_after_its_end(&self.clients[&id])
+            {
                 self.clients.remove(&id);
             }
         }
+    }
+
+    /// A forked child can keep the connection open. Were such a client forgotten, the next owner of
+    /// its pid would be taken for it, and could be evicted.
+    fn is_listed_after_its_end(&self, client: &Client) -> bool {
+        let servers = client.servers.iter().filter_map(|id| self.servers.get(id));
+        client.has_ended
+            && servers.flat_map(|it| it.listed_clients()).any(|pid| pid == client.identity.pid)
+            && client.identity.pid > 0
     }
 
     /// One that left by itself has usually finished its work, but cannot say so. It keeps its hold

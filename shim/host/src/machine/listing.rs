@@ -80,6 +80,11 @@ impl Machine {
         let failure = self.cells.get(&Place::common(group)).and_then(|cell| cell.failure.clone());
         let Some(server) = current else {
             return match failure {
+                _ if self.is_evacuated_unseen(group) => {
+                    let doubt = "nvidia-smi fails, so only the daemon's own servers are known to \
+                        have gone; see its log, and evacuate again";
+                    (State::Evacuated, Some(doubt.into()))
+                }
                 _ if self.is_evacuating(group) => (State::Evacuated, None),
                 None if !self.groups[group].has_served => (State::Starting, None),
                 failure => (State::Dead, failure),

@@ -89,7 +89,12 @@ impl Machine {
         self.groups.iter().any(|group| group.memory.taken.is_none())
     }
 
-    /// Nothing is on it, and we no longer so much as look at it.
+    /// Nothing of ours is on it, but `nvidia-smi` could not say whether anything else is.
+    pub(super) fn is_evacuated_unseen(&self, group: usize) -> bool {
+        self.is_evacuated(group) && self.groups[group].memory.usage.is_empty()
+    }
+
+    /// Nothing is known to be on it, and we no longer so much as look at it.
     pub(super) fn is_evacuated(&self, group: usize) -> bool {
         let Memory { usage, taken, asked, vacant_since } = &self.groups[group].memory;
         vacant_since.is_some()

@@ -10,6 +10,7 @@ mod holds;
 mod listing;
 mod memory;
 mod orders;
+mod room;
 mod server;
 mod stages;
 mod stored;
@@ -30,13 +31,12 @@ use self::admission::Shim;
 pub use self::admission::tenant_name;
 use self::blame::Inquiry;
 use self::clients::Client;
-pub use self::event::{Action, ClientId, Event, Identity, Place, ServerId, ShimId, Time};
+pub use self::event::{Action, Attach, ClientId, Event, Identity, Place, ServerId, ShimId, Time};
 use self::memory::Memory;
 use self::server::Server;
 use self::stored::Ledger;
 pub use self::stored::{Adopted, Stored};
 use self::succession::Cell;
-pub use self::watchdog::Attach;
 use crate::options::Rules;
 
 /// One GPU, or several that share each server.

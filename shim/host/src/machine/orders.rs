@@ -64,7 +64,9 @@ impl Machine {
                 maintenance.entry(gpu).or_insert(Maintenance::Cordon);
             }),
             Order::Evacuate(_) => {
-                maintenance.extend(gpus.map(|gpu| (gpu, Maintenance::Evacuation)))
+                maintenance.extend(gpus.map(|gpu| (gpu, Maintenance::Evacuation)));
+                // Something may have started since we last looked.
+                self.groups[group].memory.vacant_since = None;
             }
             Order::Uncordon(_) => gpus.for_each(|gpu| {
                 maintenance.remove(&gpu);

@@ -9,8 +9,8 @@ use mps_shim_protocol::status::daemon::State;
 use tracing::{info, warn};
 
 use super::Machine;
-use super::event::{Action, Place, ServerId, Time};
-use super::watchdog::{Attach, Finding, Watchdog};
+use super::event::{Action, Attach, Place, ServerId, Time};
+use super::watchdog::{Finding, Watchdog};
 
 /// A fault is usually over soon, and newcomers are waiting for that.
 const CHECKS_IN_A_FAULT: Duration = Duration::from_millis(200);
@@ -50,6 +50,10 @@ pub struct Server {
     pub has_unknown_clients: bool,
     /// For as long as it has had a client.
     pub busy_since: Option<Time>,
+    /// It was adopted, and its log may still tell of a time when nobody saw who died.
+    pub is_catching_up: bool,
+    /// How many contexts it had when it last refused one. Clients' settings can lower its limit.
+    pub full_at: Option<usize>,
     /// When the latest check that has ended began.
     pub checked: Time,
     pub named: Option<i32>,
@@ -77,6 +81,8 @@ impl Server {
             unseen: None,
             has_unknown_clients: false,
             busy_since: None,
+            is_catching_up: false,
+            full_at: None,
             checked: Time::ZERO,
             named: None,
             has_unreadable_log: false,
@@ -151,7 +157,8 @@ impl Machine {
             Entry::Detached(pid) => self.detached(id, pid),
             Entry::ContextOpened(pid) => self.context_opened(id, pid),
             Entry::ContextClosed(pid) => self.context_closed(pid),
-            Entry::Served | Entry::Full | Entry::LostNewcomer => {}
+            Entry::Full => self.note_limit(id),
+            Entry::Served | Entry::LostNewcomer => {}
         }
     }
 
@@ -159,7 +166,7 @@ impl Machine {
         let Some(server) = self.servers.get_mut(&id).filter(|it| it.is_serving()) else { return };
         let group = &self.groups[server.place.group];
         let began = server.checking_since.take().unwrap_or(self.now);
-        server.checked = began;
+        (server.checked, server.is_catching_up) = (began, false);
         let finding = server.watchdog.judge(&answer, &self.rules, group.slots(), self.now);
         let was_in_trouble = server.own_trouble.take().is_some();
         match answer {

@@ -147,7 +147,8 @@ impl Ledger {
 
     pub fn way_back(&self, name: &str) -> String {
         let quoted = shlex::try_quote(name).unwrap_or_default();
-        format!("`mps-shim tenant release {quoted}` on the host lets it back")
+        let dashes = if name.starts_with('-') { "-- " } else { "" };
+        format!("`mps-shim tenant release {dashes}{quoted}` on the host lets it back")
     }
 }
 
@@ -183,7 +184,7 @@ impl Machine {
                 if is_current { Stage::Current } else { Stage::Retiring { since: self.now } };
             let mut server = Server::new(place, stage, self.now);
             let known = stored.servers.remove(&id);
-            server.has_unknown_clients = known.is_none();
+            (server.has_unknown_clients, server.is_catching_up) = (known.is_none(), true);
             let StoredServer { clients, unseen, uid, is_faulted, busy_since } =
                 known.unwrap_or_default();
             (server.control_pid, server.unseen, server.uid) = (Some(control_pid), unseen, uid);

@@ -12,10 +12,6 @@ use super::event::{Action, Place, ServerId, Time};
 use super::server::{Server, Stage};
 use crate::options::OnWedge;
 
-/// On one GPU.
-pub const MOST_SERVERS: usize = 8;
-/// Cells leave room for successors.
-pub const MOST_CELLS: usize = MOST_SERVERS - 3;
 /// A server that lives this long has its successor started without a pause.
 const SETTLED: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -124,7 +120,7 @@ impl Machine {
             self.retire(id);
             self.actions.push(Action::Unlink(place.clone()));
         }
-        if self.has_come(self.cells[place].start_at) {
+        if self.has_come(self.cells.get(place).map_or(self.now, |cell| cell.start_at)) {
             self.cells.remove(place);
         }
     }
@@ -177,6 +173,9 @@ impl Machine {
         if !self.has_come(self.cells[place].start_at) {
             return;
         }
+        if let Some(empty) = self.cell_to_give_up(place) {
+            return self.withdraw(&empty);
+        }
         if let Some(why) = self.obstacle(place) {
             return self.cannot_start(place, why);
         }
@@ -190,20 +189,15 @@ impl Machine {
         self.actions.push(Action::Start { server, place: place.clone() });
     }
 
-    /// What is known to rule out another server.
-    fn obstacle(&self, place: &Place) -> Option<String> {
-        let places: Vec<_> = self.servers_of(place.group).map(|(_, it)| &it.place).collect();
-        let cells: BTreeSet<_> = places.iter().filter_map(|it| it.cell.as_ref()).collect();
-        let is_new_cell = place.cell.as_ref().is_some_and(|name| !cells.contains(name));
-        if places.len() >= MOST_SERVERS {
-            Some(format!("the GPU has {MOST_SERVERS} servers, which is the most"))
-        } else if is_new_cell && cells.len() >= MOST_CELLS {
-            Some(format!("the GPU has {MOST_CELLS} cells, which is the most"))
-        } else if places.is_empty() && place.cell.is_none() {
-            None
-        } else {
-            self.groups[place.group].memory.why_no_second_server()
-        }
+    /// The cell that should go early, for this place to have one: that which has been empty longest.
+    fn cell_to_give_up(&self, place: &Place) -> Option<Place> {
+        // One that is already going has no entry, and so comes first.
+        let idle_since = |it| self.cells.get(it).map_or(Some(Time::ZERO), |cell| cell.idle_since);
+        let is_empty = |cell: &&Place| {
+            self.servers_of(cell.group).all(|(id, it)| it.place != **cell || !self.is_occupied(id))
+        };
+        let empty = self.cells_in_the_way(place).into_iter().filter(is_empty);
+        empty.filter_map(|cell| Some((idle_since(cell)?, cell))).min().map(|it| it.1.clone())
     }
 
     pub(super) fn cannot_start(&mut self, place: &Place, why: String) {

@@ -1,3 +1,4 @@
+use mps_shim_mps::log::Entry;
 use mps_shim_protocol::host::{Admission, Blame, Directive};
 use mps_shim_protocol::operator::Order;
 
@@ -60,6 +61,26 @@ fn nobody_is_blamed_on_a_guess() {
 }
 
 #[test]
+fn a_hold_that_ended_with_the_last_daemon_puts_no_blame_on_a_bystander() {
+    let mut world = three_clients("");
+    world.end(3, KILLED);
+    world.restart();
+    world.fault(1);
+    assert_eq!(verdict(&mut world), None);
+}
+
+#[test]
+fn nor_does_a_client_that_ended_before_it_was_identified() {
+    let (opened, probed) = (Entry::ContextOpened(4), Entry::Served);
+    for (entry, culprit) in [(opened, None), (probed, Some("job1"))] {
+        let mut world = three_clients("");
+        world.log(world.current(), &[Entry::Attached(4), entry, Entry::Detached(4)]);
+        world.fault(1);
+        assert_eq!(verdict(&mut world).as_deref(), culprit);
+    }
+}
+
+#[test]
 fn each_shim_hears_whose_fault_it_was() {
     let mut world = World::new("");
     let shims = [(1, "culprit"), (2, "victim")].map(|(pid, name)| world.ask(pid, name, None));
@@ -103,6 +124,12 @@ fn only_two_faults_in_ten_minutes_make_a_culprit() {
         };
         assert_eq!(directory.is_some(), is_isolated, "{options} {apart}");
     }
+}
+
+#[test]
+fn the_way_back_can_be_typed_as_it_is_shown() {
+    let advice = World::new("").machine.ledger.way_back("-my job");
+    assert!(advice.contains("`mps-shim tenant release -- '-my job'`"), "{advice}");
 }
 
 #[test]

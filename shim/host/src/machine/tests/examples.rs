@@ -1,6 +1,6 @@
 use mps_shim_mps::log::Entry;
-use mps_shim_protocol::Departure;
 use mps_shim_protocol::host::{Admission, Directive, Notice};
+use mps_shim_protocol::{Code, Departure};
 use prometheus_client::registry::Registry;
 
 use super::world::{KILLED, SUCCESS, World, identity};
@@ -35,6 +35,31 @@ fn a_fault_ends_every_hold_on_its_server() {
     let mut world = with_a_client();
     world.attach(2, None);
     assert_eq!(hold(&mut world, KILLED, |world| world.fault(2)), 0);
+}
+
+#[test]
+fn a_client_that_outlived_a_fault_is_held_again() {
+    let mut world = World::new("");
+    let shim = world.ask(1, "survivor", None);
+    world.attach(1, None);
+    world.tell([Event::Introduced { shim, number: 7, identity: identity(1) }]);
+    world.tell([Event::Told { shim, notice: Notice::Faulted { client: 7, code: Code(710) } }]);
+    world.log(world.current(), &[Entry::ContextClosed(1), Entry::ContextOpened(1)]);
+    assert_eq!(hold(&mut world, KILLED, |_| {}), 3000);
+}
+
+#[test]
+fn the_pid_of_a_dead_client_that_is_still_listed_is_never_followed_again() {
+    let mut world = with_a_client();
+    world.wait(3000);
+    // Its forked child keeps the connection, and in this world the pid then has a new owner.
+    let client = *world.followed.keys().next().unwrap();
+    world.tell([Event::Ended(client)]);
+    world.wait(60_000);
+    assert!(world.followed.is_empty());
+    world.end(1, KILLED);
+    world.wait(3000);
+    assert!(world.machine.clients.is_empty());
 }
 
 #[test]

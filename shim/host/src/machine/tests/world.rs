@@ -13,7 +13,7 @@ use mps_shim_mps::usage::Usage;
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::{Admission, Directive, Hello, Notice};
 
-use crate::machine::succession::MOST_SERVERS;
+use crate::machine::room::MOST_SERVERS;
 use crate::machine::*;
 use crate::options::{OnWedge, Rules};
 

@@ -9,16 +9,8 @@ use mps_shim_mps::control::{Answer, Server};
 use mps_shim_mps::log::Entry;
 use mps_shim_protocol::status::daemon::State;
 
-use super::event::Time;
+use super::event::{Attach, Time};
 use crate::options::Rules;
-
-/// How a trial client fared.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Attach {
-    Attached,
-    Full,
-    Failed(String),
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Finding {
