@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs the benchmarks on a release build: tests/bench.sh [NAME…]. docs/cost.md describes them.
+# Runs the benchmarks on a release build: tests/bench.sh [NAME…]. docs/figures.md describes them.
 set -eu
 cd "$(dirname "$0")/.."
 
