@@ -149,3 +149,55 @@ tests:
           - exp_labels: {severity: critical, job: mps, instance: host}
             exp_annotations:
               summary: mps-shim daemon on host does not answer, so nothing watches its GPUs.
+
+  - name: a culprit is named from its first fault, for a quarter of an hour
+    interval: 1m
+    input_series:
+      - {series: 'mps_shim_daemon_tenant_last_fault_timestamp_seconds{gpu="g",tenant="trainer"}', values: _ _ 110x30}
+    alert_rule_test:
+      - {alertname: MpsTenantFaultedGpu, eval_time: 18m, exp_alerts: []}
+      - alertname: MpsTenantFaultedGpu
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, gpu: g, tenant: trainer}
+            exp_annotations:
+              summary: Tenant trainer faulted g. See mps-shim history.
+
+  - name: a culprit that is kept apart is named
+    interval: 1m
+    input_series:
+      - {series: 'mps_shim_daemon_tenant_restricted{tenant="trainer",how="isolated"}', values: 0 1x5}
+    alert_rule_test:
+      - {alertname: MpsTenantRestricted, eval_time: 0m, exp_alerts: []}
+      - alertname: MpsTenantRestricted
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: trainer, how: isolated}
+            exp_annotations:
+              summary: Tenant trainer is isolated. Mend it, then run mps-shim tenant release.
+
+  - name: a client that stays uncovered is reported
+    interval: 1m
+    input_series:
+      - {series: 'mps_shim_daemon_uncovered_clients{gpu="g"}', values: 1 0 1x5}
+    alert_rule_test:
+      - {alertname: MpsClientUncovered, eval_time: 3m, exp_alerts: []}
+      - alertname: MpsClientUncovered
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, gpu: g}
+            exp_annotations:
+              summary: The daemon holds no descriptors of a client of g. See mps-shim ps.
+
+  - name: a split has to last
+    interval: 1m
+    input_series:
+      - {series: 'mps_shim_daemon_split_seconds{gpu="g"}', values: 0+60x70}
+    alert_rule_test:
+      - {alertname: MpsGpuSplit, eval_time: 60m, exp_alerts: []}
+      - alertname: MpsGpuSplit
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: info, gpu: g}
+            exp_annotations:
+              summary: g has had clients on two servers for an hour, which halves their speed. See mps-shim ps.

@@ -66,6 +66,31 @@ groups:
         annotations:
           summary: "{{ $labels.gpu }} faulted under its tenants. See the daemon's log."
 
+      - alert: MpsTenantFaultedGpu
+        expr: time() - mps_shim_daemon_tenant_last_fault_timestamp_seconds < 900
+        labels: {severity: warning}
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} faulted {{ $labels.gpu }}. See mps-shim history."
+
+      - alert: MpsTenantRestricted
+        expr: mps_shim_daemon_tenant_restricted == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} is {{ $labels.how }}. Mend it, then run mps-shim tenant release."
+
+      - alert: MpsClientUncovered
+        expr: mps_shim_daemon_uncovered_clients > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The daemon holds no descriptors of a client of {{ $labels.gpu }}. See mps-shim ps."
+
+      - alert: MpsGpuSplit
+        expr: mps_shim_daemon_split_seconds > 3600
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.gpu }} has had clients on two servers for an hour, which halves their speed. See mps-shim ps."
+
       - alert: MpsDaemonReplaced
         expr: increase(mps_shim_daemon_replacements_total[15m]) > 0
         labels: {severity: warning}

@@ -1,6 +1,5 @@
-//! `--listen`: its routes, its limits, the metrics and the alert rules that read them.
+//! `--listen`: its routes, its limits and the metrics.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
@@ -8,18 +7,13 @@ use std::process::Command;
 use mps_shim_tests::{Daemon, Gpu, Process, Signal, Spawn, deadline, eventually, needs_simulator};
 use serde_json::{Value, json};
 
-use crate::watch::has_tool;
-
-const ALERTS: &str = include_str!("../../monitoring/alerts.yml");
-const ALERT_TESTS: &str = include_str!("../../monitoring/alerts.test.yml");
-
-struct Server {
-    shim: Process,
+pub struct Server {
+    pub shim: Process,
     address: String,
 }
 
 impl Server {
-    fn start(command: &mut Command) -> Self {
+    pub fn start(command: &mut Command) -> Self {
         let shim = command.env("MPS_SHIM_LISTEN", "0").start();
         let line = shim.expect_stderr("address=127.0.0.1:");
         Self { address: line.split_once("address=").unwrap().1.into(), shim }
@@ -41,7 +35,7 @@ impl Server {
         (head.split(' ').nth(1).unwrap().parse().unwrap(), body.into())
     }
 
-    fn get(&self, path: &str) -> (u16, String) {
+    pub fn get(&self, path: &str) -> (u16, String) {
         self.send(&format!("GET {path} HTTP/1.1\r\nHost: shim\r\n\r\n"))
     }
 
@@ -161,48 +155,4 @@ fn a_taken_port_or_a_bad_address_is_refused_before_the_workload_starts() {
             "{run:?}"
         );
     }
-}
-
-#[test]
-fn metrics_pass_promtool_and_have_what_the_alerts_read() {
-    needs_simulator!();
-    if !has_tool("promtool") {
-        return;
-    }
-    let gpu = Gpu::start();
-    let tenant = Server::start(gpu.shim("run -- tenant idle").env("MPS_SHIM_NAME", "a\"} 1\nb\\"));
-    let host = Gpu::setup().daemon(Daemon::NotStarted).start();
-    let daemon = Server::start(host.shim("daemon --directory").arg(host.directory().join("run")));
-
-    let pages = [&tenant, &daemon].map(|server| server.get("/metrics").1);
-    for page in &pages {
-        let promtool = Command::new("promtool").args(["check", "metrics"]).start();
-        promtool.send(page);
-        let checked = promtool.finish();
-        assert_eq!(checked.status, 0, "{checked:?}");
-    }
-    assert!(pages[0].contains(r#"name="a\"} 1\nb\\""#), "{}", pages[0]);
-
-    let is_separator = |character: char| !character.is_alphanumeric() && character != '_';
-    let served: Vec<_> = pages
-        .iter()
-        .flat_map(|page| page.lines())
-        .flat_map(|it| it.split(is_separator).next())
-        .collect();
-    for name in ALERTS.split(is_separator).filter(|word| word.starts_with("mps_shim_")) {
-        assert!(served.contains(&name), "an alert reads {name}, which is not served");
-    }
-}
-
-#[test]
-fn the_alert_rules_pass_their_tests() {
-    if !has_tool("promtool") {
-        return;
-    }
-    let directory = tempfile::tempdir().unwrap();
-    fs::write(directory.path().join("alerts.yml"), ALERTS).unwrap();
-    fs::write(directory.path().join("tests.yml"), ALERT_TESTS).unwrap();
-    let mut promtool = Command::new("promtool");
-    let tested = promtool.args(["test", "rules", "tests.yml"]).current_dir(&directory).finish();
-    assert_eq!(tested.status, 0, "{tested:?}");
 }

@@ -35,6 +35,7 @@ mod handover;
 mod http;
 mod init;
 mod kubernetes;
+mod monitoring;
 mod negotiation;
 mod nomad;
 mod notebooks;

@@ -78,6 +78,11 @@ impl Tenant {
     }
 }
 
+/// A poser that the other shim has refused is also a client, with no agent, of its own container.
+fn agents(status: &Value) -> usize {
+    status["clients"].as_array().unwrap().iter().filter(|it| it["has_agent"] == true).count()
+}
+
 #[test]
 fn neither_of_two_containers_can_stop_or_pose_as_the_other() {
     if !has(NEEDS) {
@@ -100,14 +105,14 @@ fn neither_of_two_containers_can_stop_or_pose_as_the_other() {
         assert_eq!(status["name"], other.name);
         assert_eq!(status["state"], "running");
         assert_eq!(status["workload_status"], Value::Null);
-        assert_eq!(status["clients"].as_array().unwrap().len(), 1, "{status}");
+        assert_eq!(agents(&status), 1, "{status}");
     }
 
     // The control: from inside, the very same requests are obeyed.
     let _client = first.pose_as_part_of(&first);
     eventually("the shim has heard its own container", || {
         let status = first.status();
-        status["workload_status"] == "posing" && status["clients"].as_array().unwrap().len() == 2
+        status["workload_status"] == "posing" && agents(&status) == 2
     });
     first.use_socket(&first.control_socket(), ASK_TO_STOP).finish();
     assert_eq!(first.output.wait(), 143);
