@@ -1,5 +1,6 @@
 //! `--listen`: its routes, its limits and the metrics.
 
+use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
