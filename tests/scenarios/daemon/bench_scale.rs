@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use mps_shim_tests::{
-    Footprint, Gpu, Process, Signal, Targets, eventually, needs_simulator, publish, setting,
+    Footprint, Gpu, Process, Signal, Targets, eventually, in_pid_namespace, needs_root,
+    needs_simulator, publish, setting, signal,
 };
 
 use super::Host;
 use super::operator::{clients, list};
 
 const GPUS: usize = 16;
-const TENANTS: usize = 480;
 const REST: Duration = Duration::from_secs(10);
 
 /// Of one core: the process's own, and that of the children that it has reaped.
@@ -32,14 +32,16 @@ fn cpu_percent(pid: i32) -> [f64; 2] {
 #[ignore = "measures"]
 fn sixteen_gpus() {
     needs_simulator!();
+    needs_root!();
     let (host, mut targets) = (Host::start(Gpu::setup().gpus(GPUS), ""), Targets::default());
-    let mut names = 0..;
+    let (count, mut names) = (setting("TENANTS", 480).max(GPUS) / GPUS * GPUS, 0..);
     let mut one_for_each_gpu = || {
         let start = |(gpu, name): (usize, usize)| {
             let run = format!(
                 "run --mps require --heartbeat-interval off --name tenant{name} -- tenant open idle"
             );
-            host.attach(&gpu.to_string(), host.gpu.shim(&run))
+            // A shim scans its /proc when any process opens the GPU, so each gets a small one.
+            host.attach(&gpu.to_string(), in_pid_namespace(&host.gpu.shim(&run)))
         };
         let tenants: Vec<Process> = (0..GPUS).zip(&mut names).map(start).collect();
         tenants.iter().for_each(|tenant| drop(tenant.expect_stdout("idle")));
@@ -50,11 +52,11 @@ fn sixteen_gpus() {
             let listing = host.json("ps");
             let covered =
                 list(&listing["gpus"]).iter().flat_map(clients).filter(|it| it["covered"] == true);
-            covered.count() == TENANTS && list(&listing["gpus"]).iter().all(|it| it["holds"] == 0)
+            covered.count() == count && list(&listing["gpus"]).iter().all(|it| it["holds"] == 0)
         });
         Footprint::of(host.daemon.pid())
     };
-    let mut tenants: Vec<_> = (0..TENANTS / GPUS).flat_map(|_| one_for_each_gpu()).collect();
+    let mut tenants: Vec<_> = (0..count / GPUS).flat_map(|_| one_for_each_gpu()).collect();
     let mut footprints = vec![settled()];
     let [own, tools] = cpu_percent(host.daemon.pid());
     publish(format_args!(
@@ -75,10 +77,7 @@ fn sixteen_gpus() {
     for _ in 0..setting("ROUNDS", 4) {
         for blow in [Signal::SIGTERM, Signal::SIGKILL].repeat(4) {
             let leaving: Vec<_> = tenants.drain(..GPUS).collect();
-            let target = |tenant: &Process| {
-                if blow == Signal::SIGKILL { tenant.child() } else { tenant.pid() }
-            };
-            leaving.iter().for_each(|tenant| mps_shim_tests::signal(target(tenant), blow));
+            leaving.iter().for_each(|tenant| signal(tenant.child(), blow));
             tenants.extend(one_for_each_gpu());
         }
         footprints.push(settled());
