@@ -143,6 +143,8 @@ fn each_mig_instance_has_a_server_a_cordon_and_a_fate_of_its_own() {
     let page = host.order("ps");
     assert!(page.contains(&format!("GPU 0:1  {uuid}  cordoned")), "{page}");
     assert!(page.contains("memory and outside users cannot be seen"), "{page}");
+    let done = host.operate("gpu evacuate 0:1");
+    assert!(done.status == 1 && done.stdout.contains("may not be free: a MIG"), "{done:?}");
     assert_eq!(host.card()["state"], "ready");
     assert_computes(&bystander);
 }

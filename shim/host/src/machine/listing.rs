@@ -80,6 +80,9 @@ impl Machine {
         let failure = self.cells.get(&Place::common(group)).and_then(|cell| cell.failure.clone());
         let Some(server) = current else {
             return match failure {
+                _ if self.is_evacuated(group) && self.groups[group].cards[0].mig.is_some() => {
+                    (State::Evacuated, self.groups[group].cards[0].blind_spots())
+                }
                 _ if self.is_evacuated_unseen(group) => {
                     let doubt = "nvidia-smi fails, so only the daemon's own servers are known to \
                         have gone; see its log, and evacuate again";
