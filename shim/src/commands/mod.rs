@@ -21,6 +21,8 @@ use std::io::{self, Write};
 use mps_shim_console::exit::{Failure, Outcome};
 
 /// Runs a verb's future on this thread alone, where `tokio::task::spawn_local` works.
+// Inlined, every verb's future would share one stack frame, all of whose pages each start touches.
+#[inline(never)]
 pub fn block_on(verb: impl Future<Output = Outcome>) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let tasks = tokio::task::LocalSet::new();

@@ -92,7 +92,7 @@ impl Tenant {
             "time-compute" => measures::time_compute(self.works()?[0], window()?)?,
             "stale-handles" => crate::stale_handles::run(self.devices()?[0], self.works()?[0])?,
             "poll" => measures::poll(self.devices()?[0])?,
-            _ => return Err("no such step; see docs/testing.md".into()),
+            _ => return Err("no such step; see tests/README.md".into()),
         }
         Ok(())
     }

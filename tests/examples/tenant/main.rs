@@ -1,5 +1,5 @@
 //! A scriptable CUDA program, for the simulator and for a real GPU. Its arguments are steps, run
-//! in order; docs/testing.md lists them and what each prints.
+//! in order; tests/README.md lists them and what each prints.
 
 mod cuda;
 mod descriptors;
@@ -48,7 +48,7 @@ macro_rules! say {
 pub(crate) use say;
 
 fn parse<T: FromStr>(text: &str) -> Outcome<T> {
-    text.parse().map_err(|_| format!("cannot read {text:?}; see docs/testing.md").into())
+    text.parse().map_err(|_| format!("cannot read {text:?}; see tests/README.md").into())
 }
 
 fn rest() -> ! {

@@ -158,7 +158,7 @@ impl Host {
         response
     }
 
-    /// Changes the first simulated GPU, as docs/testing.md lists.
+    /// Changes the first simulated GPU, as tests/README.md lists.
     pub fn set(&self, condition: &str, value: &str) {
         fs::write(self.gpu.directory().join(format!("sim/{condition}-0")), value).unwrap();
     }
