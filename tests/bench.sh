@@ -9,9 +9,9 @@ trap 'exit 130' INT TERM
 chmod 755 "$stage"
 tests/stage-for-gpu.sh "$stage" >/dev/null
 
-host="bench_init endurance::a_"
+host="bench_init endurance::a_ runtime::bench bench_scale"
 # Those that fault the GPU run only when named, and with MPS_SHIM_TEST_MAY_FAULT=1.
-gpu="bench_cost witness::a_stop bench_recovery soak::witnessed"
+gpu="bench_cost bench_gate witness::a_stop bench_recovery soak::witnessed bench_holds bench_servers::idle bench_servers::beside"
 if [ "${MPS_SHIM_TEST_GPU:-}" = real ]; then
     all="$host $gpu"
 else

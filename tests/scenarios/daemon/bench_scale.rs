@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use mps_shim_tests::{
-    Footprint, Gpu, Process, Signal, Targets, eventually, in_pid_namespace, needs_root,
-    needs_simulator, publish, setting, signal,
+    Footprint, Gpu, Process, Signal, Targets, descendants, eventually, in_pid_namespace,
+    needs_root, needs_simulator, publish, setting, signal,
 };
 
 use super::Host;
@@ -44,7 +44,11 @@ fn sixteen_gpus() {
             host.attach(&gpu.to_string(), in_pid_namespace(&host.gpu.shim(&run)))
         };
         let tenants: Vec<Process> = (0..GPUS).zip(&mut names).map(start).collect();
-        tenants.iter().for_each(|tenant| drop(tenant.expect_stdout("idle")));
+        for tenant in &tenants {
+            tenant.expect_stdout("idle");
+            // Hundreds of agents that look for faults would leave a small machine no CPU.
+            signal(*descendants(tenant.pid()).last().unwrap(), Signal::SIGSTOP);
+        }
         tenants
     };
     let settled = || {
