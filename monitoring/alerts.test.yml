@@ -200,4 +200,4 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, gpu: g}
             exp_annotations:
-              summary: g has had clients on two servers for an hour, which halves their speed. See mps-shim ps.
+              summary: g has had clients on two servers for an hour, which slows them all. See mps-shim ps.

@@ -89,7 +89,7 @@ groups:
         expr: mps_shim_daemon_split_seconds > 3600
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.gpu }} has had clients on two servers for an hour, which halves their speed. See mps-shim ps."
+          summary: "{{ $labels.gpu }} has had clients on two servers for an hour, which slows them all. See mps-shim ps."
 
       - alert: MpsDaemonReplaced
         expr: increase(mps_shim_daemon_replacements_total[15m]) > 0

@@ -103,7 +103,7 @@ fn delays() {
 
         time_until(|| host.descriptors_held() == 0);
         let (alone, mut least) = (free_mib(start(has_shim, "memory")), i32::MAX);
-        let release = longest(5, |_| {
+        let release = longest(setting("ROUNDS", 5), |_| {
             let next = start(has_shim, "init wait");
             let ended = Instant::now();
             next.expect_stdout("initialized");

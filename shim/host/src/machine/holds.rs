@@ -11,8 +11,11 @@ use super::blame::LONGEST_DOUBT;
 use super::clients::Client;
 use super::event::{Action, ClientId, Time};
 
-/// Less than the next job needs for its context, so that job never waits for the memory.
-pub const SHORTEST_HOLD: Duration = Duration::from_millis(100);
+/// The driver must have freed the memory before the next job has its context, some 130 ms after it
+/// attaches. At 100 ms it sometimes has not.
+pub const SHORTEST_HOLD: Duration = Duration::from_millis(20);
+/// Word of a departure can come this much after that of the next job's arrival.
+const LATE_NEWS: Duration = Duration::from_millis(100);
 /// For an exit status or a shim's word, which can come after the server's.
 const LAST_WORD: Duration = Duration::from_secs(2);
 const DEPARTURES_KEPT: usize = 200;
@@ -112,7 +115,7 @@ impl Machine {
             other.is_tenant_s()
                 && other.is_attached()
                 && other.group == client.group
-                && other.arrived >= gone.saturating_sub(SHORTEST_HOLD).max(client.arrived)
+                && other.arrived >= gone.saturating_sub(LATE_NEWS).max(client.arrived)
                 && (client.has_ended || is_same_process)
         };
         if client.is_drained() || client.poisoned.is_some() {

@@ -26,7 +26,7 @@ fn with_a_client() -> World {
 fn only_a_client_that_left_by_itself_makes_way_for_the_next_job() {
     let next_job = |world: &mut World| world.attach(2, None);
     assert_eq!(hold(&mut with_a_client(), SUCCESS, |_| {}), 3000);
-    assert_eq!(hold(&mut with_a_client(), SUCCESS, next_job), 100);
+    assert_eq!(hold(&mut with_a_client(), SUCCESS, next_job), 20);
     assert_eq!(hold(&mut with_a_client(), KILLED, next_job), 3000);
 }
 
