@@ -4,6 +4,7 @@
 
 pub mod accidents;
 pub mod child;
+pub mod code_pages;
 pub mod inherited;
 pub mod packet;
 pub mod pidfd;
