@@ -51,7 +51,9 @@ fn an_evacuation_stops_each_tenant_in_its_own_way_and_leaves_nothing() {
     assert!(card["state"] == "evacuated" && list(&card["servers"]).is_empty(), "{card}");
     let users = ["--query-compute-apps=pid", "--format=csv,noheader", "-i", "0"];
     assert_eq!(host.gpu.command("nvidia-smi").args(users).finish().stdout, "");
-    assert!(host.descriptors_held() == 0 && mps_shim_tests::children(host.daemon.pid()).is_empty());
+    eventually("the daemon has no descriptor and no child left", || {
+        host.descriptors_held() == 0 && mps_shim_tests::children(host.daemon.pid()).is_empty()
+    });
     assert!(host.ask("health").status == 0 && host.operate("gpu replace 0").status == 78);
 
     host.order("gpu uncordon 0");

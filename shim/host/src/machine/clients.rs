@@ -175,7 +175,10 @@ impl Machine {
 
     pub(super) fn identified(&mut self, id: ClientId, identity: Identity) {
         let Some(client) = self.clients.get_mut(&id) else { return };
-        client.tenant = identity.name().unwrap_or_else(|| identity.command.clone());
+        // Its shim may have introduced it first, and the shim's name for it stands.
+        if client.shim.is_none() && client.number.is_none() {
+            client.tenant = identity.name().unwrap_or_else(|| identity.command.clone());
+        }
         client.identity = identity;
         self.find_shim(id);
         self.cover(id);

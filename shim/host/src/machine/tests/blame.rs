@@ -2,7 +2,7 @@ use mps_shim_mps::log::Entry;
 use mps_shim_protocol::host::{Admission, Blame, Directive};
 use mps_shim_protocol::operator::Order;
 
-use super::world::{FAILURE, KILLED, SUCCESS, World};
+use super::world::{FAILURE, KILLED, SUCCESS, World, identity};
 use crate::machine::Event;
 
 fn three_clients(options: &str) -> World {
@@ -143,4 +143,17 @@ fn a_refusal_outlives_the_daemon_and_ends_with_a_release() {
     assert_eq!(start(&mut world), refusal);
     world.tell([Event::Ordered(Order::Release("looper".into()))]);
     assert!(matches!(start(&mut world), Admission::Granted { directory: None, .. }));
+}
+
+#[test]
+fn a_culprit_keeps_its_name_when_its_shim_introduces_it_before_it_is_identified() {
+    let mut world = three_clients("");
+    let (shim, server) = (world.ask(4, "trainer", None), world.current());
+    world.servers.get_mut(&server).unwrap().clients.insert(4);
+    world.tell([
+        Event::Logged { server, entry: Entry::Attached(4) },
+        Event::Introduced { shim, number: 7, identity: identity(4) },
+    ]);
+    world.fault(4);
+    assert_eq!(verdict(&mut world).as_deref(), Some("trainer"));
 }
