@@ -77,7 +77,7 @@ impl Gate {
         let mut answer = host.admission().await;
         loop {
             let (cell_directory, has_room) = match answer {
-                Some(Admission::Granted { directory, has_room }) => (directory, has_room),
+                Some(Admission::Granted { directory, has_room, .. }) => (directory, has_room),
                 Some(Admission::Refused { reason }) => {
                     let message = format!("the host's daemon refuses: {}", printable(&reason));
                     return Err(Failure::new(Exit::MpsUnavailable, message));

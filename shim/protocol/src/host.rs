@@ -9,6 +9,8 @@ use crate::{Code, Departure};
 
 /// The daemon's `SOCK_SEQPACKET` socket in each pipe directory.
 pub const SOCKET: &str = "mps-shim";
+/// The file beside that socket which holds the [`StandingOrders`], while there are any.
+pub const STANDING_ORDERS: &str = "mps-shim.orders";
 pub const VERSION: u32 = 1;
 /// In bytes, for the name of a tenant. A shim shortens a longer one.
 pub const LONGEST_NAME: usize = 200;
@@ -55,6 +57,8 @@ pub struct Hello {
     pub memory_limit: Option<String>,
     /// The longest that a stop can take.
     pub stop_timeout_millis: u64,
+    /// How long the shim keeps a crashed client's memory mapped. Earlier releases do not say.
+    pub crash_hold_millis: Option<u64>,
 }
 
 /// From the daemon to a shim.
@@ -82,13 +86,42 @@ pub enum Admission {
         directory: Option<String>,
         /// The server works, and has a place and memory for a context. So the gate makes none.
         has_room: bool,
+        /// For the log of an isolated tenant: that it is isolated, and the way back.
+        #[serde(default)]
+        isolation: Option<String>,
     },
     /// For something that should pass by itself, such as a server's start.
     Wait { reason: String },
-    /// For an operator's `uncordon`. This wait does not use up the default start timeout.
+    /// For an operator's `uncordon`, or for the tenant's turn in the queue that formed meanwhile.
+    /// This wait does not use up the default start timeout.
     Cordoned { reason: String },
     /// The reason names the remedy.
     Refused { reason: String },
+}
+
+/// What a shim must obey while no daemon answers. The daemon writes it before it confirms an order.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StandingOrders {
+    /// Why no tenant may start here: the GPU is cordoned or evacuated.
+    pub cordon: Option<String>,
+    pub restricted: Vec<RestrictedTenant>,
+}
+
+/// A tenant that is isolated or refused.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RestrictedTenant {
+    pub name: String,
+    /// Set if the order covers only the tenant of that name in this Compose project.
+    pub project: Option<String>,
+    /// The ids of its latest containers. A shim can't tell its project, nor a name that the daemon
+    /// took from the container engine, but it can recognise its own container.
+    pub containers: Vec<String>,
+    /// The `directory` of its own cell if it is isolated, and `None` if it is refused.
+    pub cell_directory: Option<String>,
+    /// What the order is, and the way back.
+    pub reason: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -19,6 +19,7 @@ pub fn hello(settings: &Settings, longest_stop: Duration) -> Hello {
         cell: settings.cell.clone(),
         memory_limit: setting(memory_limit::VARIABLE).map(|limit| shortened(&limit)),
         stop_timeout_millis: longest_stop.as_millis() as u64,
+        crash_hold_millis: Some(settings.crash_hold.as_millis() as u64),
     }
 }
 

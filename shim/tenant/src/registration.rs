@@ -226,7 +226,8 @@ impl Host for Registration {
         }
         // An isolated tenant that restarts between two daemons must not join the others.
         let directory = self.0.cell.borrow().clone();
-        directory.is_some().then_some(Admission::Granted { directory, has_room: false })
+        let isolation = None;
+        directory.is_some().then_some(Admission::Granted { directory, has_room: false, isolation })
     }
 
     async fn next_admission(&self) -> Option<Admission> {

@@ -46,7 +46,7 @@ pub struct Settings {
     stop_signal: Option<i32>,
     /// How long to keep a client's GPU memory mapped after it dies without draining
     #[arg(long, env = "MPS_SHIM_CRASH_HOLD", value_name = "TIME", default_value = "3s", value_parser = duration)]
-    crash_hold: Duration,
+    pub(crate) crash_hold: Duration,
     /// What to do when the GPU faults; `clients` ends only the poisoned ones, and `report` keeps it down for every tenant
     #[arg(long, env = "MPS_SHIM_ON_FAULT", default_value = "exit", value_parser = choice::<OnFault>())]
     on_fault: OnFault,

@@ -178,7 +178,11 @@ impl Machine {
         // A newcomer that joined now would keep the old server beside its successor.
         match (self.server_at(place, Stage::Current), failure, &place.cell) {
             (Some(id), ..) if !is_starting || (failure.is_some() && self.has_room(id)) => {
-                Admission::Granted { directory: place.directory(), has_room: self.has_room(id) }
+                Admission::Granted {
+                    directory: place.directory(),
+                    has_room: self.has_room(id),
+                    isolation: None,
+                }
             }
             (None, Some(why), Some(cell)) if !is_starting => {
                 let (what, remedy) = match cell.strip_prefix("isolated:") {

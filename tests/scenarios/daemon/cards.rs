@@ -1,0 +1,1 @@
+//! Cards that are lost, hang or need a reset.

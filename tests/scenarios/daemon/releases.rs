@@ -1,0 +1,1 @@
+//! This release beside the last one.
