@@ -138,5 +138,6 @@ fn tool_output(_: &[u8], text: &str) {
         log.read(line);
     }
     let cards: Vec<_> = text.lines().filter_map(gpus::parse_card).collect();
-    let _ = gpus::groups(&cards, &[text.lines().last().unwrap_or_default().into()]);
+    let inventory = gpus::Inventory { cards, lost: Vec::new() };
+    let _ = gpus::groups(&inventory, &[text.lines().last().unwrap_or_default().into()]);
 }

@@ -53,7 +53,8 @@ pub async fn serve(options: Options) -> Outcome {
 }
 
 async fn prepare(options: &Options) -> Result<Rc<Host>, Failure> {
-    let groups = gpus::groups(&gpus::list().await?, &options.gpu)?;
+    let inventory = gpus::Inventory { cards: gpus::list().await?, lost: Vec::new() };
+    let (groups, _) = gpus::groups(&inventory, &options.gpu)?;
     let Abilities { protocol, multi_user, complaint } =
         Abilities::find().await.map_err(ToolError::unavailable)?;
     let blind_spots: BTreeSet<_> = groups.iter().flatten().filter_map(Card::blind_spots).collect();

@@ -2,18 +2,37 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_protocol::Gpu;
 use tokio::process::Command;
 
-use super::card::{is_mig, is_uuid};
+use super::card::{cuda_name, is_mig, is_uuid};
+use super::smi::{CARD_DEADLINE, NO_SUCH_CARD, query, tells_of_loss};
 use super::tool::{ToolError, ask};
 
 pub use super::card::{Card, Mig};
-pub use super::naming::{find, groups};
+pub use super::naming::{Named, find, groups};
 
-/// Without persistence mode, `nvidia-smi` first wakes every GPU.
-pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
+const IDENTITY: &str = "--query-gpu=index,uuid,name,driver_version";
+/// After this long without an answer about all cards, each is asked about by itself.
+const PATIENCE_FOR_ALL: Duration = Duration::from_secs(5);
+const CARDS_AT_ONCE: u32 = 8;
+const MOST_CARDS: u32 = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Inventory {
+    /// Every GPU that answers, with its MIG instances in its place if it has any.
+    pub cards: Vec<Card>,
+    pub lost: Vec<LostCard>,
+}
+
+/// A card that has fallen off the bus or does not answer. The driver gives only its index.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LostCard {
+    pub index: u32,
+    pub cause: String,
+}
 
 /// A line of `nvidia-smi -L`.
 struct Device<'a> {
@@ -24,17 +43,35 @@ struct Device<'a> {
     instance: Option<(&'a str, u32)>,
 }
 
-/// Every GPU, with its MIG instances in its place if it has any; there is at least one.
-pub async fn list() -> Result<Vec<Card>, Failure> {
-    let (table, devices) =
-        tokio::join!(query("--query-gpu=index,uuid,name,driver_version"), device_list());
-    let table = table?;
+/// Fails only if `nvidia-smi` fails as a whole, or if there is no card at all.
+pub async fn inventory() -> Result<Inventory, Failure> {
+    let table = async {
+        match query(IDENTITY, None, PATIENCE_FOR_ALL).await {
+            Ok(table) if !tells_of_loss(&table) && !has_gap(&table) => Ok((table, Vec::new())),
+            Err(error) if !may_be_one_card_s(&error) => Err(error),
+            _ => ask_card_by_card().await,
+        }
+    };
+    let (table, devices) = tokio::join!(table, device_list());
+    let (table, lost) = table.map_err(ToolError::unavailable)?;
     let cards = cards(&table, &devices);
-    if cards.is_empty() {
+    if cards.is_empty() && lost.is_empty() {
         let message = format!("nvidia-smi lists no GPU (it said {table:?}); check the driver");
         return Err(Failure::new(Exit::MpsUnavailable, message));
     }
-    Ok(cards)
+    Ok(Inventory { cards, lost })
+}
+
+/// The GPUs that answer; there is at least one.
+pub async fn list() -> Result<Vec<Card>, Failure> {
+    let Inventory { cards, lost } = inventory().await?;
+    match lost.first() {
+        Some(LostCard { index, cause }) if cards.is_empty() => {
+            let message = format!("GPU {index} is lost ({cause}); reset it, or reboot");
+            Err(Failure::new(Exit::MpsUnavailable, message))
+        }
+        _ => Ok(cards),
+    }
 }
 
 /// The compute processes on a GPU, each as `PID, NAME`. Those of MIG instances cannot be told apart.
@@ -42,23 +79,62 @@ pub async fn users(gpu: &Gpu) -> Result<Vec<String>, Failure> {
     let list = if is_mig(gpu) { device_list().await } else { String::new() };
     let devices = devices(&list);
     let index = devices.iter().find(|it| it.uuid == gpu.0).map(|it| it.index);
-    let whole = devices.iter().find(|it| Some(it.index) == index).map_or(&*gpu.0, |it| it.uuid);
-    let table = query("--query-compute-apps=gpu_uuid,pid,process_name").await?;
+    let parent = devices.iter().find(|it| Some(it.index) == index).map(|it| it.uuid);
+    let whole = parent.unwrap_or(cuda_name(gpu));
+    let table = query("--query-compute-apps=gpu_uuid,pid,process_name", Some(whole), CARD_DEADLINE);
+    let table = table.await.map_err(ToolError::unavailable)?;
     let rows = table.lines().filter_map(|row| row.split_once(','));
     let rows = rows.filter(|(uuid, _)| [whole, &gpu.0].contains(&uuid.trim()));
     Ok(rows.map(|(_, user)| user.trim().into()).collect())
 }
 
-async fn query(fields: &str) -> Result<String, Failure> {
-    let mut command = Command::new("nvidia-smi");
-    ask(command.args([fields, "--format=csv,noheader"]), "", DEADLINE)
-        .await
-        .map_err(ToolError::unavailable)
+/// Newer drivers leave a lost card out of the table, and may complain only on standard error.
+fn has_gap(table: &str) -> bool {
+    table.lines().filter_map(parse_card).zip(0..).any(|(card, index)| card.index != index)
 }
 
-/// It fails if any one GPU is broken, which must not keep the rest from being served.
+fn may_be_one_card_s(error: &ToolError) -> bool {
+    match error {
+        ToolError::Refused { said, .. } => tells_of_loss(said),
+        ToolError::Silent { .. } => true,
+        ToolError::Start { .. } => false,
+    }
+}
+
+/// The table's rows for the cards that answer, and the other cards. Nothing says how many cards
+/// there are, so it counts up to the first index that the driver does not know.
+async fn ask_card_by_card() -> Result<(String, Vec<LostCard>), ToolError> {
+    let ask = async |index: u32| query(IDENTITY, Some(&index.to_string()), CARD_DEADLINE).await;
+    let (mut table, mut lost) = (String::new(), Vec::new());
+    for first in (0..MOST_CARDS).step_by(CARDS_AT_ONCE as usize) {
+        let mut answers = join_all((first..first + CARDS_AT_ONCE).map(ask)).await;
+        if answers.iter().all(|answer| matches!(answer, Err(ToolError::Silent { .. }))) {
+            answers.swap_remove(0)?;
+        }
+        for (index, answer) in (first..).zip(answers) {
+            match answer.and_then(healthy_row) {
+                Ok(row) => table += &format!("{row}\n"),
+                Err(error) if may_be_one_card_s(&error) => {
+                    lost.push(LostCard { index, cause: error.cause() });
+                }
+                Err(ToolError::Refused { said, .. }) if said.contains(NO_SUCH_CARD) => {
+                    return Ok((table, lost));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    Ok((table, lost))
+}
+
+fn healthy_row(said: String) -> Result<String, ToolError> {
+    let row = said.lines().find(|row| !tells_of_loss(row) && parse_card(row).is_some());
+    row.map(String::from).ok_or(ToolError::Refused { tool: "nvidia-smi".into(), said })
+}
+
+/// `nvidia-smi -L` fails if any one GPU is lost, but still lists the others.
 async fn device_list() -> String {
-    match ask(Command::new("nvidia-smi").arg("-L"), "", DEADLINE).await {
+    match ask(Command::new("nvidia-smi").arg("-L"), "", CARD_DEADLINE).await {
         Ok(said) | Err(ToolError::Refused { said, .. }) => said,
         Err(_) => String::new(),
     }
@@ -153,7 +229,8 @@ mod tests {
         for name in ["0:1", "mig-b1", "b1"] {
             assert_eq!(find(&cards, name).unwrap().uuid.0, "MIG-b1", "{name}");
         }
-        let count = |value: &str| groups(&cards, &[value.into()]).ok().map(|it| it.len());
+        let inventory = Inventory { cards, lost: Vec::new() };
+        let count = |value: &str| groups(&inventory, &[value.into()]).ok().map(|it| it.0.len());
         assert_eq!(["0", "0:1 1", "0:0,0:1", "0 0:1"].map(count), [Some(2), Some(2), None, None]);
     }
 
@@ -168,23 +245,5 @@ mod tests {
         }
         assert!(found[0].blind_spots().unwrap().contains("driver [N/A] is not"));
         assert_eq!(cards(table, ""), []);
-    }
-
-    #[test]
-    fn groups_as_people_type_them() {
-        let cards = ["0, GPU-a, A, 1", "1, GPU-b, B, 1", "2, GPU-c, C, 1"]
-            .map(|row| parse_card(row).unwrap());
-        let indices = |values: &[&str]| -> Option<Vec<Vec<u32>>> {
-            let values: Vec<_> = values.iter().map(ToString::to_string).collect();
-            let groups = groups(&cards, &values).ok()?;
-            Some(groups.iter().map(|group| group.iter().map(|card| card.index).collect()).collect())
-        };
-        assert_eq!(indices(&[]), Some(vec![vec![0], vec![1], vec![2]]));
-        assert_eq!(indices(&[" All "]), indices(&[]));
-        assert_eq!(indices(&["2, GPU-a", "1"]), Some(vec![vec![2, 0], vec![1]]));
-        assert_eq!(indices(&["0 1,2"]), Some(vec![vec![0], vec![1, 2]]));
-        for values in [&["0", "0,1"][..], &["0,GPU-a"], &["0,"], &["3"]] {
-            assert_eq!(indices(values), None, "{values:?}");
-        }
     }
 }

@@ -14,6 +14,8 @@ pub mod log_file;
 mod naming;
 pub mod process;
 pub mod protocol3;
+mod reader;
+mod smi;
 pub mod tool;
 pub mod usage;
 

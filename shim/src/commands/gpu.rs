@@ -4,7 +4,6 @@ use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_console::values::{duration, printable};
 use mps_shim_host::operator::Daemon;
 use mps_shim_mps::gpus;
-use mps_shim_protocol::Gpu;
 use mps_shim_protocol::operator::Order;
 use mps_shim_protocol::status::host::{Card, Client, Cordon, Listing, Tenant};
 use mps_shim_serve::text::listed;
@@ -79,18 +78,9 @@ fn chosen(listing: Listing, names: &str) -> Result<Vec<Card>, Failure> {
     if names.trim().eq_ignore_ascii_case("all") {
         return Ok(listing.gpus);
     }
-    let (name, driver) = (String::new(), String::new());
-    let known = |it: &Card| gpus::Card {
-        index: it.index,
-        uuid: Gpu(it.uuid.clone()),
-        name: name.clone(),
-        driver: driver.clone(),
-        mig: it.mig_device.map(|device| gpus::Mig { device, ..Default::default() }),
-    };
-    let known: Vec<_> = listing.gpus.iter().map(known).collect();
-    let uuids = names.split(',').map(|name| Ok(&gpus::find(&known, name)?.uuid.0));
+    let uuids = names.split(',').map(|name| Ok(gpus::find(&listing.gpus, name)?.uuid.clone()));
     let uuids = uuids.collect::<Result<Vec<_>, Failure>>()?;
-    Ok(listing.gpus.into_iter().filter(|card| uuids.contains(&&card.uuid)).collect())
+    Ok(listing.gpus.into_iter().filter(|card| uuids.contains(&card.uuid)).collect())
 }
 
 fn say(card: &Card, words: &str) -> Result<(), Failure> {

@@ -178,12 +178,21 @@ impl Host {
     }
 
     async fn sample(self: Rc<Self>, gpus: Vec<Gpu>) {
-        let usage = usage::sample(&gpus).await;
-        let was_failing = self.is_sampler_failing.replace(usage.is_err());
-        if let (Err(error), false) = (&usage, was_failing) {
-            tracing::warn!(cause = error.cause(), "cannot read the GPUs' memory");
+        let (mut usage, mut failure) = (Vec::new(), None);
+        for gpu in gpus {
+            match usage::Reader::new(gpu).read().await {
+                Ok(mut read) => {
+                    read.users.retain(|user| !user.is_server);
+                    usage.extend((!read.gpu.0.starts_with("MIG-")).then_some(read));
+                }
+                Err(error) => failure = Some(error),
+            }
         }
-        self.handle(Event::Sampled(usage.unwrap_or_default()));
+        let was_failing = self.is_sampler_failing.replace(failure.is_some());
+        if let (Some(error), false) = (failure, was_failing) {
+            tracing::warn!(cause = error.to_string(), "cannot read the GPUs' memory");
+        }
+        self.handle(Event::Sampled(usage));
         self.sampled.notify_waiters();
     }
 

@@ -172,7 +172,14 @@ impl World {
             Action::Sample(_) => {
                 let (gpu, is_exclusive) = (Gpu(GPU.into()), self.is_exclusive);
                 let (used_bytes, total_bytes) = (Some(0), Some(80 << 30));
-                let usage = Usage { gpu, used_bytes, total_bytes, is_exclusive, users: Vec::new() };
+                let usage = Usage {
+                    gpu,
+                    used_bytes,
+                    total_bytes,
+                    is_exclusive,
+                    users: Vec::new(),
+                    recovery_action: None,
+                };
                 self.later(START, Event::Sampled(vec![usage]))
             }
             // A daemon that can serve nothing is started again.
