@@ -24,8 +24,9 @@ x-tenant: &tenant
   # The parts of a duration add up, so this is always 1 s more than the shim takes.
   stop_grace_period: ${STOP_SECONDS:-20}s1s
   mem_limit: 4g
+  # Read-only, so that a tenant cannot replace the sockets that its neighbours use.
   volumes:
-    - pipes:/run/mps-shim
+    - pipes:/run/mps-shim:ro
 
 x-tenant-environment: &tenant-environment
   # Here the daemon sees one GPU, so it is number 0 whichever it is on the host.
@@ -87,7 +88,7 @@ services:
       CUDA_MPS_PINNED_DEVICE_MEM_LIMIT: 0=2G
       MPS_SHIM_NAME: stock
     volumes:
-      - pipes:/run/mps-shim
+      - pipes:/run/mps-shim:ro
       - ../docker/tenant:/app:ro
       - type: bind
         source: ${MPS_SHIM_BINARY:-/usr/bin/mps-shim}

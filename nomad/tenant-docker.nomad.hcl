@@ -110,7 +110,9 @@ job "tenant-docker" {
         runtime    = var.runtime
         ports      = ["shim"]
         ipc_mode   = "host"
-        volumes    = ["${var.directory}/${var.gpu}:/run/mps"]
+
+        # Read-only, so that the tenant cannot replace the sockets that its neighbours use.
+        volumes = ["${var.directory}/${var.gpu}:/run/mps:ro"]
 
         mount {
           type     = "bind"

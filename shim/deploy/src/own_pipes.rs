@@ -17,7 +17,7 @@ pub enum OwnPipes {
 }
 
 impl OwnPipes {
-    /// Mounts it, if the arguments only name it.
+    /// If the arguments only name the directory, this mounts it read-only. Their own mount stays as it is.
     pub fn find(
         run: &mut Run,
         environment: &Environment,
@@ -46,7 +46,7 @@ impl OwnPipes {
             return if is_typed { Err(Error::NoDaemonsPipes(on_host)) } else { Ok(None) };
         }
         if mount.is_none() {
-            run.add("volume", format!("{inside}:{inside}"));
+            run.add("volume", format!("{inside}:{inside}:ro"));
         }
         Ok(Some(if uuids.is_empty() { Self::Foreign } else { Self::Served(uuids) }))
     }

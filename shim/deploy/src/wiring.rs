@@ -82,7 +82,9 @@ impl Wiring {
         request.grant(run, &choice, self.gpu_access)?;
         if own_pipes.is_none() {
             // Unlike --mount, this lets a container start at boot and wait for a daemon that is later.
-            run.add("volume", format!("{}:{PIPE_DIRECTORY}", mountable(&choice.pipe_directory)?));
+            // Read-only, so that the tenant cannot replace the sockets that its neighbours use.
+            let on_host = mountable(&choice.pipe_directory)?;
+            run.add("volume", format!("{on_host}:{PIPE_DIRECTORY}:ro"));
             run.set_variable(PIPE_VARIABLE, PIPE_DIRECTORY);
         }
         share_memory(run);

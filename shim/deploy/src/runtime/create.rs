@@ -153,7 +153,8 @@ async fn attach_gpu(
     let mut variables = vec![(PIPE_VARIABLE, PIPE_DIRECTORY.into())];
     match picked {
         Ok(choice) => {
-            spec.bind(&choice.pipe_directory, PIPE_DIRECTORY, "rw");
+            // Read-only, so that the tenant cannot replace the sockets that its neighbours use.
+            spec.bind(&choice.pipe_directory, PIPE_DIRECTORY, "ro");
             variables.extend(by_toolkit.map(|_| (TOOLKIT_DEVICES, choice.for_toolkit())));
             variables.extend(is_by_cuda.then(|| (CUDA_DEVICES, choice.for_cuda())));
         }
