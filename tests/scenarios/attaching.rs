@@ -4,7 +4,9 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use mps_shim_tests::{Gpu, Process, Signal, Spawn, eventually, is_stopped, signal};
+use mps_shim_tests::{
+    Gpu, Process, Signal, Spawn, eventually, in_pid_namespace, is_stopped, needs_root, signal,
+};
 
 struct Paused {
     gpu: Gpu,
@@ -124,6 +126,17 @@ fn a_stop_at_the_gate_lets_the_probe_finish_its_handshake() {
     shim.signal(Signal::SIGTERM);
     assert_eq!(paused.resume_after(&shim), 143);
     assert_eq!(shim.stdout(), "");
+    paused.assert_open();
+}
+
+#[test]
+fn pid_1_outlasts_the_handshake_of_its_probe() {
+    needs_root!();
+    let paused = Paused::ready();
+    let shim = paused.gpu.shim("run --mps require -- tenant say=started");
+    let container = paused.hold(|| in_pid_namespace(&shim).start());
+    signal(container.child(), Signal::SIGTERM);
+    assert_eq!(paused.resume_after(&container), 143);
     paused.assert_open();
 }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
+use mps_shim_linux::child::Child;
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -12,6 +13,6 @@ pub async fn output(command: &mut Command, limit: Duration) -> io::Result<Output
 }
 
 pub async fn finish(command: &mut Command, limit: Duration) -> io::Result<Output> {
-    let child = command.stdin(Stdio::null()).kill_on_drop(true).spawn()?;
-    timeout(limit, child.wait_with_output()).await?
+    let child = Child::spawn(command.stdin(Stdio::null()))?;
+    timeout(limit, child.output()).await?
 }

@@ -10,12 +10,13 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use mps_shim_console::exit::{Exit, Failure};
+use mps_shim_linux::child::Child;
 use mps_shim_mps::control::point_at;
 use mps_shim_mps::tool::ask;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::unistd::{Pid, geteuid};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::process::{ChildStdin, ChildStdout, Command};
 use tokio::time::timeout;
 
 use crate::PATIENCE;
@@ -45,7 +46,7 @@ impl Process {
     pub fn start(role: &'static str, command: &mut Command) -> io::Result<Self> {
         let log = tempfile::tempfile()?;
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?);
-        let mut outermost = command.process_group(0).spawn()?;
+        let mut outermost = Child::spawn(command.process_group(0))?.surviving_drop();
         let (input, output) = (outermost.stdin.take().zip(outermost.stdout.take()))
             .ok_or(io::ErrorKind::BrokenPipe)?;
         Ok(Self { role, outermost, input, output: BufReader::new(output).lines(), log })
@@ -69,10 +70,11 @@ impl Process {
     }
 
     pub fn pid(&self) -> io::Result<Pid> {
-        Ok(Pid::from_raw(self.outermost.id().ok_or(io::ErrorKind::NotFound)? as i32))
+        let pid = Pid::from_raw(self.outermost.process().pid);
+        self.is_running().then_some(pid).ok_or(io::ErrorKind::NotFound.into())
     }
 
-    pub fn is_running(&mut self) -> bool {
+    pub fn is_running(&self) -> bool {
         matches!(self.outermost.try_wait(), Ok(None))
     }
 
@@ -85,7 +87,7 @@ impl Process {
 
     /// Only for a process whose context has faulted.
     pub async fn kill(mut self) -> Result<(), Failure> {
-        let _ = self.outermost.start_kill();
+        let _ = self.outermost.kill();
         self.gone(PATIENCE).await
     }
 

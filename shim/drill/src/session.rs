@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use mps_shim_console::exit::{Exit, Failure};
+use mps_shim_linux::child::{has_children, reap_orphans};
 use mps_shim_mps::control::{Control, Server, ToolError};
 use mps_shim_protocol::Gpu;
 use nix::sys::prctl::set_child_subreaper;
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use tokio::time::{sleep, timeout};
 
 use crate::process::{self, Process};
@@ -76,7 +76,7 @@ impl<'a> Session<'a> {
             return Err(self.witness.failed("last"));
         }
         let struck = now();
-        victim.strike(target).await?;
+        victim.strike(&target).await?;
 
         let (mut took, mut timeline) = (0.0, None);
         let judge = async {
@@ -157,10 +157,9 @@ impl<'a> Session<'a> {
 /// Waits until all that a dropped session started has left.
 pub async fn await_leaving() {
     let _ = timeout(LONGEST_QUEUE + PATIENCE, async {
-        while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-            if status == WaitStatus::StillAlive {
-                sleep(POLL).await;
-            }
+        while has_children() {
+            sleep(POLL).await;
+            reap_orphans();
         }
     })
     .await;

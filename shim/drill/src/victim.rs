@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_console::values::Brief;
+use mps_shim_linux::process::Process as Target;
 use mps_shim_linux::procfs::children;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
 use crate::client::{Order, READY_WITH_AGENT};
@@ -55,24 +55,25 @@ impl Victim {
     }
 
     /// Finds whom to signal, which takes too long to do while the queue runs.
-    pub fn target(&self) -> io::Result<Pid> {
+    pub fn target(&self) -> io::Result<Target> {
         let outermost = self.process.pid()?;
         if !(self.trial.way.needs_container()
             || self.trial.way == Way::Kill && self.trial.protected)
         {
-            return Ok(outermost);
+            return Ok(Target::open(outermost.as_raw()));
         }
         children(outermost)
             .pop()
+            .map(|pid| Target::open(pid.as_raw()))
             .ok_or_else(|| io::Error::other("the victim ended before its time"))
     }
 
-    pub async fn strike(&mut self, target: Pid) -> io::Result<()> {
+    pub async fn strike(&mut self, target: &Target) -> io::Result<()> {
         match self.trial.way {
             Way::Segfault => self.process.order(Order::Segfault).await,
             Way::Exit => self.process.order(Order::Exit).await,
-            Way::Stop => Ok(kill(target, Signal::SIGTERM)?),
-            Way::Kill | Way::Container | Way::ContainerFork => Ok(kill(target, Signal::SIGKILL)?),
+            Way::Stop => target.signal(Signal::SIGTERM),
+            Way::Kill | Way::Container | Way::ContainerFork => target.kill(),
         }
     }
 }

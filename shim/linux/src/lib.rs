@@ -7,7 +7,6 @@ pub mod child;
 pub mod code_pages;
 pub mod inherited;
 pub mod packet;
-pub mod pidfd;
 pub mod process;
 pub mod procfs;
 pub mod signal;

@@ -1,25 +1,24 @@
-//! A hold on a process that need not be our child, which no later owner of its pid inherits.
+//! A handle on a process that need not be our child. It never comes to mean a later owner of the pid.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 use std::{fs, io};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, setsid};
-use rustix::process::{PidfdGetfdFlags, pidfd_getfd, pidfd_send_signal};
+use nix::unistd::Pid;
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal};
 use tokio::io::unix::AsyncFd;
-use tokio::process::Command;
 
 use crate::packet::watched;
-use crate::pidfd;
 use crate::procfs::{self, Stat};
 
-/// Without a pidfd: before Linux 5.3, or when descriptors have run out.
-const POLL: Duration = Duration::from_millis(100);
+const FIRST_POLL: Duration = Duration::from_millis(1);
+const LONGEST_POLL: Duration = Duration::from_millis(100);
 /// The kernel's `PF_EXITING`.
 const EXITING: i64 = 4;
 
@@ -28,34 +27,49 @@ pub struct Process {
     pub pid: i32,
     /// In clock ticks since the boot.
     pub started: Option<u64>,
+    /// `None` before Linux 5.3, or when descriptors have run out. `/proc` then stands in for it.
     pidfd: Option<AsyncFd<OwnedFd>>,
 }
 
 impl Process {
-    /// Whichever has this pid now.
+    /// Whichever process has this pid now.
     pub fn open(pid: i32) -> Self {
-        Self { pid, pidfd: pidfd::open(pid).and_then(watched).ok(), started: start_of(pid) }
+        Self::with_pidfd(pid).unwrap_or_else(|_| Self { pid, pidfd: None, started: start_of(pid) })
     }
 
-    /// Nothing if the descriptor is no pidfd, or its process has been reaped.
+    /// Fails where there is no pidfd. For callers whose `/proc` may be an outer pid namespace's.
+    pub fn with_pidfd(pid: i32) -> io::Result<Self> {
+        Ok(Self { pid, pidfd: Some(watched(open_pidfd(pid)?)?), started: start_of(pid) })
+    }
+
+    /// `None` if the descriptor is no pidfd, or its process has been reaped.
     pub fn from_pidfd(pidfd: OwnedFd) -> Option<Self> {
-        let about = format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd());
-        let pid = *procfs::numbers(&about, "Pid:")?.first().filter(|&&pid| pid >= 0)?;
+        let pid = *fdinfo(&pidfd, "Pid:")?.first().filter(|&&pid| pid >= 0)?;
         Some(Self { pid, started: start_of(pid), pidfd: Some(watched(pidfd).ok()?) })
     }
 
+    pub fn pidfd(&self) -> Option<&OwnedFd> {
+        self.pidfd.as_ref().map(AsyncFd::get_ref)
+    }
+
+    /// Its pid in each namespace from that of `/proc` to its own. Needs Linux 5.5.
+    pub fn namespace_pids(&self) -> Option<Vec<i32>> {
+        fdinfo(self.pidfd()?, "NSpid:").filter(|pids| pids.iter().all(|&pid| pid >= 0))
+    }
+
     pub async fn ended(&self) {
-        if let Some(pidfd) = &self.pidfd {
-            return drop(pidfd.readable().await);
-        }
-        while !self.has_gone() {
-            tokio::time::sleep(POLL).await;
+        match &self.pidfd {
+            Some(pidfd) => drop(pidfd.readable().await),
+            None => poll_until(|| self.has_gone().then_some(())).await,
         }
     }
 
-    /// Also true of one outside this pid namespace.
+    /// Whether it has ended, or is outside this pid namespace.
     pub fn has_gone(&self) -> bool {
-        !procfs::is_running(self.pid) || self.has_lost_its_pid()
+        match self.pidfd() {
+            Some(pidfd) => self.pid == 0 || is_readable(pidfd),
+            None => !procfs::is_running(self.pid) || self.has_lost_its_pid(),
+        }
     }
 
     /// Whether another process has the number now.
@@ -64,10 +78,17 @@ impl Process {
     }
 
     pub fn kill(&self) -> io::Result<()> {
+        self.signal(Signal::SIGKILL)
+    }
+
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
         match &self.pidfd {
-            Some(pidfd) => Ok(pidfd_send_signal(pidfd, rustix::process::Signal::KILL)?),
+            Some(pidfd) => {
+                let signal = rustix::process::Signal::from_named_raw(signal as i32);
+                Ok(pidfd_send_signal(pidfd, signal.ok_or(io::ErrorKind::InvalidInput)?)?)
+            }
             None if self.started.is_some() && start_of(self.pid) == self.started => {
-                Ok(kill(Pid::from_raw(self.pid), Signal::SIGKILL)?)
+                Ok(kill(Pid::from_raw(self.pid), signal)?)
             }
             None => Err(io::ErrorKind::NotFound.into()),
         }
@@ -75,8 +96,23 @@ impl Process {
 
     /// Known from the start of its exit until it is reaped, and from Linux 6.15 afterwards too.
     pub fn exit_status(&self) -> Option<ExitStatus> {
-        let reaped = self.pidfd.as_ref().and_then(|it| pidfd::status_once_reaped(it.as_fd()));
-        reaped.or_else(|| self.status_in_proc()).map(ExitStatus::from_raw)
+        self.status_once_reaped().or_else(|| self.status_in_proc()).map(ExitStatus::from_raw)
+    }
+
+    /// Whether it has been reaped after a signal ended it. Needs Linux 6.15, and does not use `/proc`.
+    pub fn was_killed(&self) -> bool {
+        self.status_once_reaped().is_some_and(|status| libc::WIFSIGNALED(status))
+    }
+
+    fn status_once_reaped(&self) -> Option<i32> {
+        let (pidfd, wanted) = (self.pidfd()?, u64::from(libc::PIDFD_INFO_EXIT));
+        // SAFETY: all zeroes is a valid `pidfd_info`, and the request carries the size of that type.
+        unsafe {
+            let mut info: libc::pidfd_info = std::mem::zeroed();
+            info.mask = wanted;
+            let answered = libc::ioctl(pidfd.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) == 0;
+            (answered && info.mask & wanted != 0).then_some(info.exit_code)
+        }
     }
 
     fn status_in_proc(&self) -> Option<i32> {
@@ -87,23 +123,21 @@ impl Process {
         (is_same && field(6)? & EXITING != 0).then_some(field(49)? as i32)
     }
 
-    /// Copies of those whose path is wanted. It needs the right to trace the process, and can block.
+    /// One of its descriptors. Needs the right to trace it, which Docker gives with `SYS_PTRACE` only.
+    pub fn copy_descriptor(&self, number: RawFd) -> io::Result<OwnedFd> {
+        let copy = |pidfd: &OwnedFd| Ok(pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty())?);
+        self.pidfd().map_or_else(|| copy(&open_pidfd(self.pid)?), copy)
+    }
+
+    /// Copies of the descriptors whose paths are wanted. It can block.
     pub fn copy_descriptors(&self, is_wanted: impl Fn(&[u8]) -> bool) -> io::Result<Vec<OwnedFd>> {
-        let late;
-        let pidfd = match &self.pidfd {
-            Some(pidfd) => pidfd.as_fd(),
-            None => {
-                late = pidfd::open(self.pid)?;
-                late.as_fd()
-            }
-        };
         let mut copies = Vec::new();
         for entry in fs::read_dir(format!("/proc/{}/fd", self.pid))? {
             let entry = entry?;
             let number = entry.file_name().to_str().and_then(|name| name.parse().ok());
             match (number, fs::read_link(entry.path())) {
                 (Some(number), Ok(path)) if is_wanted(path.as_os_str().as_bytes()) => {
-                    copies.push(pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty())?)
+                    copies.push(self.copy_descriptor(number)?)
                 }
                 (_, Err(error)) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => {}
@@ -122,8 +156,27 @@ fn start_of(pid: i32) -> Option<u64> {
     Stat::of(pid).map(|stat| stat.started)
 }
 
-/// A mere process group gets SIGHUP if its parent dies while a member is stopped. A session does not.
-pub fn in_new_session(command: &mut Command) -> &mut Command {
-    // SAFETY: `setsid` is one system call, which allocates nothing and takes no lock.
-    unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) }
+fn open_pidfd(pid: i32) -> io::Result<OwnedFd> {
+    let pid = rustix::process::Pid::from_raw(pid.max(0)).ok_or(io::ErrorKind::NotFound)?;
+    Ok(pidfd_open(pid, PidfdFlags::empty())?)
+}
+
+fn fdinfo(pidfd: &OwnedFd, key: &str) -> Option<Vec<i32>> {
+    procfs::numbers(&format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()), key)
+}
+
+fn is_readable(pidfd: &OwnedFd) -> bool {
+    poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+}
+
+/// Looks often at first, since most children are tools that end within milliseconds.
+pub(crate) async fn poll_until<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    let mut pause = FIRST_POLL;
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        tokio::time::sleep(pause).await;
+        pause = LONGEST_POLL.min(pause * 2);
+    }
 }

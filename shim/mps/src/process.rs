@@ -12,12 +12,11 @@ use std::time::Duration;
 use std::{env, io};
 
 use mps_shim_console::values::Brief;
-use mps_shim_linux::child::die_with_parent;
-use mps_shim_linux::process::{Process, in_new_session};
+use mps_shim_linux::child::{Child, die_with_parent, in_new_session};
+use mps_shim_linux::process::Process;
 use mps_shim_linux::procfs;
 use mps_shim_protocol::Gpu;
 use nix::sys::signal::{Signal, killpg};
-use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, geteuid, getpgid};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::unix::pipe;
@@ -114,8 +113,8 @@ impl Launch<'_> {
             die_with_parent(&mut command);
         }
         command.stdout(output.try_clone().map_err(cannot_start)?).stderr(output);
-        let mut child = command.spawn().map_err(cannot_start)?;
-        let process = Process::open(child.id().map_or(0, |pid| pid as i32));
+        let child = Child::spawn(&mut command).map_err(cannot_start)?.surviving_drop();
+        let process = Process::open(child.process().pid);
         Ok(ControlDaemon::new(Rc::new(process), async move {
             child.wait().await.map_or_else(|error| error.to_string(), |end| end.to_string())
         }))
@@ -165,7 +164,7 @@ impl ControlDaemon {
         Ok(daemon)
     }
 
-    /// Those that have this label. Each is known by its own environment, and never by a stored pid.
+    /// The running control daemons that have this label. Each is known by its own environment, and never by a stored pid.
     pub fn running(label: &str) -> Vec<Found> {
         let find = |pid| {
             procfs::name(pid).filter(|name| TOOL.starts_with(name) && leads_group(pid, pid))?;
@@ -203,19 +202,19 @@ impl ControlDaemon {
         tokio::select! {
             answer = timeout(START_DEADLINE, answered) => answer.map_err(|_| StartError::Silent),
             _ = self.ended() => {
-                // Lets its last words arrive.
+                // The last line of its log may still be in the pipe.
                 sleep(POLL).await;
                 Err(StartError::Ended(self.last_line.take()))
             }
         }
     }
 
-    /// True before its server can know.
+    /// Whether the control daemon is exiting, even if its server has not noticed yet.
     pub fn is_ending(&self) -> bool {
         self.process.exit_status().is_some() || self.process.has_gone()
     }
 
-    /// Says how.
+    /// Waits for its end, and describes its exit status.
     pub async fn ended(&self) -> String {
         let mut end = self.end.clone();
         end.wait_for(Option::is_some).await.ok().and_then(|how| how.clone()).unwrap_or_default()
@@ -242,8 +241,7 @@ impl ControlDaemon {
         self.ended().await;
         let leader = self.process.pid;
         loop {
-            let _ = waitpid(Pid::from_raw(-leader), Some(WaitPidFlag::WNOHANG));
-            // The server of an adopted daemon stays a zombie until init reaps it.
+            // A server stays a zombie until whoever inherited it reaps it.
             let is_member = |pid| leads_group(leader, pid) && procfs::is_running(pid);
             if !(self.signal_group(None) && procfs::all().any(is_member)) {
                 return;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_console::values::Brief;
-use mps_shim_linux::child::die_with_parent;
+use mps_shim_linux::child::{Child, die_with_parent};
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -51,8 +51,7 @@ pub async fn ask(
         // keep the control daemon's one connection.
         let (reader, mut writer) = io::pipe()?;
         writer.write_all(input.as_bytes()).map(|()| drop(writer))?;
-        let child = die_with_parent(command).stdin(reader).kill_on_drop(true).spawn()?;
-        child.wait_with_output().await
+        Child::spawn(die_with_parent(command).stdin(reader))?.output().await
     };
     match while_awake(deadline, exchange).await {
         None => Err(ToolError::Silent { tool, deadline }),

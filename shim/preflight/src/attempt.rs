@@ -8,7 +8,7 @@ use mps_shim_linux::User;
 use crate::check::Check;
 use crate::memory_limit;
 use crate::pipe::{PipeDirectory, SocketIdentity};
-use crate::probe::{CannotProbe, End, Probe, Running};
+use crate::probe::{CannotProbe, End, Probe, Running, dropped_probes_ended};
 use crate::survey::Survey;
 
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
@@ -45,6 +45,10 @@ impl Attempts {
         }
         if began.elapsed() >= self.patience {
             self.patience = MOST_PATIENCE.min(self.patience * 2);
+        }
+        // An earlier probe would take the workload's slot, and pass for a client with no agent.
+        if survey.failure().is_none() {
+            dropped_probes_ended().await;
         }
         Ok(survey)
     }

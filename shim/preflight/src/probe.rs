@@ -4,14 +4,17 @@ use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use mps_shim_linux::User;
+use mps_shim_linux::child::Child;
 use mps_shim_protocol::LINK_VARIABLE;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Split, Take};
 use tokio::net::unix::pipe::Receiver;
-use tokio::process::Child;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::progress::{DriverError, Progress, Step};
@@ -23,6 +26,9 @@ pub const STEP_GRACE: Duration = Duration::from_secs(1);
 const TIME_TO_DIE: Duration = Duration::from_secs(1);
 const MOST_OUTPUT: u64 = 16 << 20;
 const LAST_WORDS_CHARS: usize = 200;
+
+/// Has a receiver for each dropped probe that is still finishing its step.
+static DROPPED: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::default);
 
 #[derive(Clone, Default)]
 pub struct Probe {
@@ -69,13 +75,7 @@ impl Probe {
 
     pub fn start(&self) -> Result<Running, CannotProbe> {
         let (child, output) = self.spawn()?;
-        Ok(Running {
-            child,
-            lines: Some(BufReader::new(output.take(MOST_OUTPUT)).split(b'\n')),
-            seen: Progress::default(),
-            last_words: String::new(),
-            step_began: Instant::now(),
-        })
+        Ok(Running::new(child, output))
     }
 
     /// The same probe with one variable unset, to learn whether that variable is to blame.
@@ -96,7 +96,7 @@ impl Probe {
         if let Some(user) = self.user {
             user.apply(&mut command);
         }
-        let child = tokio::process::Command::from(command).kill_on_drop(true).spawn()?;
+        let child = Child::spawn(&mut command.into())?;
         Ok((child, Receiver::from_owned_fd(output.into())?))
     }
 }
@@ -104,7 +104,8 @@ impl Probe {
 /// A probe that dies in its handshake leaves the server closed to all newcomers. So one that hangs is
 /// waited for again rather than replaced, and one that is dropped may first finish its step.
 pub struct Running {
-    child: Child,
+    /// Shared with the task that ends it, once this is dropped.
+    child: Arc<Child>,
     lines: Option<Split<BufReader<Take<Receiver>>>>,
     seen: Progress,
     last_words: String,
@@ -112,6 +113,16 @@ pub struct Running {
 }
 
 impl Running {
+    fn new(child: Child, output: Receiver) -> Self {
+        Self {
+            child: Arc::new(child),
+            lines: Some(BufReader::new(output.take(MOST_OUTPUT)).split(b'\n')),
+            seen: Progress::default(),
+            last_words: String::new(),
+            step_began: Instant::now(),
+        }
+    }
+
     /// Each step may take `patience`, and a context or kernel five times that.
     /// After [`End::Hung`] the probe runs on, and this may be called again.
     pub async fn outcome(&mut self, patience: Duration) -> Result<Attempt, CannotProbe> {
@@ -128,9 +139,7 @@ impl Running {
             }
             (None, None) => return Ok(Attempt { end: End::Hung, seen }),
         };
-        if self.child.id().is_some() {
-            let _ = timeout(TIME_TO_DIE, self.child.kill()).await;
-        }
+        kill(&self.child).await;
         Ok(Attempt { end, seen })
     }
 
@@ -159,16 +168,75 @@ impl Running {
 }
 
 impl Drop for Running {
-    /// Blocks, since the shim may be about to exit. Dropping the child then kills what is left.
+    /// Leaves the probe to a task, which kills it unless it ends within [`STEP_GRACE`].
     fn drop(&mut self) {
-        // With nobody to report to, the probe leaves between two steps.
+        // Once its output is closed, the probe exits between two steps.
         let unread = self.lines.take().and_then(|mut lines| lines.next_segment().now_or_never());
-        // Only a long `cuInit` is hopeless. A context may be waiting its turn.
+        // A `cuInit` that has already taken that long is hung, but a context may be waiting its turn.
         if unread.is_some() || self.seen.step >= Step::Context {
             self.step_began = Instant::now();
         }
-        while matches!(self.child.try_wait(), Ok(None)) && self.step_began.elapsed() < STEP_GRACE {
-            std::thread::sleep(Duration::from_millis(1));
+        if let (Ok(None), Ok(runtime)) = (self.child.try_wait(), Handle::try_current()) {
+            let (child, deadline) = (self.child.clone(), self.step_began + STEP_GRACE);
+            let counted = DROPPED.subscribe();
+            runtime.spawn(async move {
+                let _ = timeout_at(deadline, child.wait()).await;
+                kill(&child).await;
+                drop(counted);
+            });
         }
+    }
+}
+
+/// Waits for the probes that were dropped in mid-step, which takes two seconds at most. Call this
+/// before an exit, since the end of a container's first process kills every other at once.
+pub async fn dropped_probes_ended() {
+    DROPPED.closed().await;
+}
+
+async fn kill(child: &Child) {
+    let _ = child.kill();
+    let _ = timeout(TIME_TO_DIE, child.wait()).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    /// A stand-in for a probe in mid-step, which finishes when its input is closed.
+    fn in_mid_step() -> (Running, io::PipeWriter) {
+        let ((reader, input), (output, writer)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        let mut command = tokio::process::Command::new("cat");
+        let child = Child::spawn(command.stdin(reader).stdout(writer)).unwrap();
+        (Running::new(child, Receiver::from_owned_fd(output.into()).unwrap()), input)
+    }
+
+    #[tokio::test]
+    async fn a_dropped_probe_blocks_nothing_and_may_finish_its_step() {
+        let (running, input) = in_mid_step();
+        let child = running.child.clone();
+        drop(running);
+        assert_eq!(child.try_wait().unwrap(), None);
+        drop(input);
+        // Without yielding, so that the grace cannot run out on a slow machine.
+        while !child.process().has_gone() {
+            std::thread::yield_now();
+        }
+        dropped_probes_ended().await;
+        assert!(child.try_wait().unwrap().unwrap().success());
+    }
+
+    #[tokio::test]
+    async fn a_dropped_probe_that_hangs_is_killed_after_its_grace() {
+        let began = Instant::now();
+        let (running, _input) = in_mid_step();
+        let child = running.child.clone();
+        drop(running);
+        dropped_probes_ended().await;
+        // Load can only lengthen this.
+        assert!(began.elapsed() >= STEP_GRACE);
+        assert_eq!(child.wait().await.unwrap().signal(), Some(nix::libc::SIGKILL));
     }
 }

@@ -21,14 +21,18 @@ use std::io::{self, Write};
 use mps_shim_console::exit::{Failure, Outcome};
 
 /// Runs a verb's future on this thread alone, where `tokio::task::spawn_local` works.
-// Inlined, every verb's future would share one stack frame, all of whose pages each start touches.
-#[inline(never)]
 pub fn block_on(verb: impl Future<Output = Outcome>) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let tasks = tokio::task::LocalSet::new();
     // Runs when the verb first waits, by which time it has installed its handlers.
     tasks.spawn_local(async { mps_shim_linux::inherited::release_signals(None) });
-    tasks.block_on(&runtime, verb)
+    let outcome = tasks.block_on(&runtime, verb);
+    runtime.block_on(async {
+        // The verb's tasks may own probes, which must not be killed in their MPS handshake.
+        drop(tasks);
+        mps_shim_preflight::probe::dropped_probes_ended().await;
+    });
+    outcome
 }
 
 /// Whether anyone still reads. A reader that has had enough is no error.

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
-use mps_shim_linux::pidfd::Pidfd;
+use mps_shim_linux::process::Process;
 use mps_shim_linux::{inherited, packet};
 use mps_shim_policy::{ClientId, Event};
 use mps_shim_protocol::{Order, Timing};
@@ -55,7 +55,7 @@ impl Agents {
         let (Some(client), Ok(socket)) = (self.next_id(), packet::watched(socket)) else {
             return Some(Event::NoRoom(pid));
         };
-        let process = Pidfd::open(pid).ok();
+        let process = Process::with_pidfd(pid.as_raw()).ok();
         let link = Link::new(client, (pid, entry), Some(socket), process, tenant.inputs.clone());
         link.tell(&self.welcome);
         self.links.insert(client, link);
@@ -68,10 +68,13 @@ impl Agents {
         if self.links.values().any(|link| link.pid == pid) {
             return None;
         }
-        let (client, process) = (self.next_id()?, Pidfd::open(pid).ok()?);
+        let (client, process) = (self.next_id()?, Process::with_pidfd(pid.as_raw()).ok()?);
         let entry = tenant.processes.borrow_mut().find(pid)?;
         let numbers = entry.uvm_descriptors().ok()?.filter(|numbers| !numbers.is_empty())?;
-        let uvm = numbers.into_iter().map(|it| process.copy(it).ok()).collect::<Option<_>>()?;
+        let uvm = numbers
+            .into_iter()
+            .map(|it| process.copy_descriptor(it).ok())
+            .collect::<Option<_>>()?;
         let link = Link::new(client, (pid, entry), None, Some(process), tenant.inputs.clone());
         self.links.entry(client).or_insert(link).hold(uvm, tenant);
         Some(Event::Held { client, pid })

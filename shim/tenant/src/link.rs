@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use mps_shim_linux::packet::{self, Packet};
-use mps_shim_linux::pidfd::Pidfd;
+use mps_shim_linux::process::Process;
 use mps_shim_policy::{ClientId, Event};
 use mps_shim_preflight::memory_limit;
 use mps_shim_protocol::{MAX_FRAME, Order, Report, decode, encode};
@@ -30,7 +30,7 @@ pub struct Link {
     /// `None` for a client with no agent.
     socket: Option<Rc<AsyncFd<OwnedFd>>>,
     /// `None` before Linux 5.3.
-    process: Option<Rc<Pidfd>>,
+    process: Option<Rc<Process>>,
     is_open: bool,
     watcher: JoinHandle<()>,
     /// While these are open the client's GPU page tables stay, dead or alive.
@@ -42,7 +42,7 @@ impl Link {
         id: ClientId,
         (pid, entry): (Pid, Entry),
         socket: Option<AsyncFd<OwnedFd>>,
-        process: Option<Pidfd>,
+        process: Option<Process>,
         inputs: Inputs,
     ) -> Self {
         let (socket, process) = (socket.map(Rc::new), process.map(Rc::new));
@@ -74,7 +74,7 @@ impl Link {
     /// All that has happened since the last call.
     pub fn read(&mut self, tenant: &Tenant) -> Vec<Event> {
         let (client, mut events) = (self.id, Vec::new());
-        let has_ended = self.process.as_ref().is_some_and(|process| process.has_ended());
+        let has_ended = self.process.as_ref().is_some_and(|process| process.has_gone());
         for _ in 0..if self.is_open { PACKETS_AT_ONCE } else { 0 } {
             let received = self.socket.as_ref().map(|it| packet::receive(it.get_ref(), MAX_FRAME));
             match received.unwrap_or(Err(WouldBlock.into())) {
@@ -136,7 +136,7 @@ impl Link {
 async fn watch(
     client: ClientId,
     socket: Option<Rc<AsyncFd<OwnedFd>>>,
-    process: Option<Rc<Pidfd>>,
+    process: Option<Rc<Process>>,
     inputs: Inputs,
 ) {
     let reports = async {

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::{fs, io, iter};
 
 use mps_shim_linux::procfs::{self, Stat};
-use mps_shim_linux::signal;
+use mps_shim_linux::{child, signal};
 use mps_shim_policy::{Origin, Process, Tree};
 use nix::errno::Errno;
 use nix::unistd::{Pid, Uid, getpid};
 
 use crate::entry::Entry;
-use crate::{inits, messages, reap};
+use crate::{inits, messages};
 
 /// Every live process in `/proc`.
 type Table = BTreeMap<Entry, Stat>;
@@ -33,6 +33,8 @@ pub struct Processes {
     guests: BTreeMap<Entry, (u64, Origin)>,
     /// Those that the log has said cannot be signalled.
     out_of_reach: BTreeSet<Pid>,
+    /// Children that have been reaped, though the policy may not have heard. Their pids are free for reuse.
+    pub just_reaped: BTreeSet<Pid>,
 }
 
 struct Own {
@@ -52,7 +54,8 @@ impl Own {
 impl Processes {
     pub fn new() -> Self {
         let (own, is_init) = (LazyCell::new(Own::read as _), getpid().as_raw() == 1);
-        Self { own, is_init, guests: BTreeMap::new(), out_of_reach: BTreeSet::new() }
+        let (guests, out_of_reach, just_reaped) = Default::default();
+        Self { own, is_init, guests, out_of_reach, just_reaped }
     }
 
     /// Takes in a process of this pid namespace.
@@ -89,7 +92,7 @@ impl Processes {
     }
 
     pub fn signal(&mut self, pid: Pid, number: i32) {
-        if signal::send(pid, number) != Err(Errno::EPERM) {
+        if self.just_reaped.contains(&pid) || signal::send(pid, number) != Err(Errno::EPERM) {
             return;
         }
         let Some(entry) = self.find(pid) else { return };
@@ -101,7 +104,7 @@ impl Processes {
     }
 
     pub fn tree(&mut self, has_agent: impl Fn(Pid) -> bool) -> Tree {
-        let has_children = reap::has_children();
+        let has_children = child::has_children();
         if !has_children && !self.is_init && self.guests.is_empty() {
             return Tree::default();
         }

@@ -1,6 +1,10 @@
+//! What has become of the workload and its orphans. The gate's probe has an owner, and is not among them.
+
+use std::os::unix::process::ExitStatusExt;
+
 use mps_shim_console::exit::Exit;
+use mps_shim_linux::child::reap_orphans;
 use nix::unistd::Pid;
-use rustix::process::{WaitId, WaitIdOptions, WaitOptions, wait, waitid};
 
 pub enum Change {
     Ended(Exit),
@@ -9,20 +13,12 @@ pub enum Change {
 
 /// Reaps every child that has ended, and tells of those that have stopped.
 pub fn changes() -> impl Iterator<Item = (Pid, Change)> {
-    // Not through nix, which loses a child that a real-time signal killed.
-    let next = || wait(WaitOptions::NOHANG | WaitOptions::UNTRACED).ok()?;
-    std::iter::from_fn(next).map(|(pid, status)| {
-        let change = match (status.stopping_signal(), status.terminating_signal()) {
+    reap_orphans().into_iter().map(|(pid, status)| {
+        let change = match (status.stopped_signal(), status.signal()) {
             (Some(signal), _) => Change::Stopped { signal },
             (None, Some(signal)) => Change::Ended(Exit::Signal(signal)),
-            (None, None) => Change::Ended(Exit::Code(status.exit_status().unwrap_or(0) as u8)),
+            (None, None) => Change::Ended(Exit::Code(status.code().unwrap_or(0) as u8)),
         };
-        (Pid::from_raw(pid.as_raw_pid()), change)
+        (pid, change)
     })
-}
-
-/// Exact, whereas a scan of `/proc` can miss a process that forks and exits during it.
-pub fn has_children() -> bool {
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    waitid(WaitId::All, options).err() != Some(rustix::io::Errno::CHILD)
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use mps_shim_console::values::printable;
 use mps_shim_linux::packet;
-use mps_shim_linux::pidfd::Pidfd;
+use mps_shim_linux::process::Process;
 use mps_shim_linux::unread::has_unread;
 use mps_shim_policy::{Event, Note};
 use mps_shim_preflight::PipeDirectory;
@@ -54,7 +54,7 @@ struct Shared {
 }
 
 struct Client {
-    process: rc::Weak<Pidfd>,
+    process: rc::Weak<Process>,
     uvm: Weak<[OwnedFd]>,
     is_introduced: bool,
 }
@@ -81,7 +81,7 @@ impl Registration {
     }
 
     /// A daemon that came after the workload's start is found here.
-    pub fn attached(&self, pid: Pid, process: rc::Weak<Pidfd>, uvm: Weak<[OwnedFd]>) {
+    pub fn attached(&self, pid: Pid, process: rc::Weak<Process>, uvm: Weak<[OwnedFd]>) {
         self.0.clients.borrow_mut().insert(pid, Client { process, uvm, is_introduced: false });
         // A daemon keeps `control` as a link, so this server has outlived one and awaits the next.
         if !self.connect() && self.0.path.with_file_name("control").is_symlink() {
@@ -195,9 +195,9 @@ impl Registration {
             && let Some((pid, client)) = waiting.next()
         {
             client.is_introduced = true;
-            if let Some((pidfd, uvm)) = client.process.upgrade().zip(client.uvm.upgrade()) {
+            if let Some((process, uvm)) = client.process.upgrade().zip(client.uvm.upgrade()) {
                 let all: Vec<_> =
-                    [pidfd.descriptor()].into_iter().chain(&*uvm).map(AsRawFd::as_raw_fd).collect();
+                    process.pidfd().into_iter().chain(&*uvm).map(AsRawFd::as_raw_fd).collect();
                 self.send(&Notice::Attached { client: pid.as_raw() as u64 }, &all);
             }
         }

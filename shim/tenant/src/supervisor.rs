@@ -25,7 +25,6 @@ pub struct Supervisor {
     pub tenant: Rc<tenant::Tenant>,
     pub command: Vec<OsString>,
     pub gate: Gate,
-    /// While the gate runs, the only child is its probe, which it reaps itself.
     pub at_gate: Option<JoinHandle<()>>,
     pub on_unprotected: OnUnprotected,
     pub wants_resident_probe: bool,
@@ -98,7 +97,9 @@ impl Supervisor {
             Input::FromClient(client) => self.agents.read(client, &self.tenant),
             Input::FromWorkload(packet) => notify::read(&packet, &self.tenant),
         };
-        events.into_iter().try_for_each(|event| self.decide(event))
+        events.into_iter().try_for_each(|event| self.decide(event))?;
+        self.tenant.processes.borrow_mut().just_reaped.clear();
+        Continue(())
     }
 
     fn decide(&mut self, event: Event) -> Flow {
@@ -175,14 +176,14 @@ impl Supervisor {
     }
 
     fn reap(&mut self) -> Vec<Event> {
-        if self.at_gate.is_some() {
-            return Vec::new();
-        }
         let machine = self.tenant.machine.borrow();
         let main = machine.main_process();
         let job = main.filter(|_| machine.is_running());
         let events = reap::changes().filter_map(|(pid, change)| match change {
-            Change::Ended(exit) => Some(Event::Reaped { pid, exit }),
+            Change::Ended(exit) => {
+                self.tenant.processes.borrow_mut().just_reaped.insert(pid);
+                Some(Event::Reaped { pid, exit })
+            }
             Change::Stopped { signal } => {
                 self.terminal.as_mut().filter(|_| job == Some(pid))?.workload_stopped(pid, signal);
                 None

@@ -96,7 +96,9 @@ fn as_pid_1_it_reaps_orphans_and_survives_clients_that_it_cannot_see() {
 
     let mut parent = host.gpu.command("sh");
     parent.args(["-c", "sleep 600 >/dev/null 2>&1 &"]);
-    wrapped(&inside, &parent).finish();
+    // Dropping it would kill the orphan too.
+    let parent = wrapped(&inside, &parent).start();
+    parent.wait();
     let is_sleep = |pid: &i32| {
         fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sleep\n")
     };

@@ -1,10 +1,8 @@
 //! Who is at the other end of a connection.
 
-use std::os::fd::AsRawFd;
-
+use mps_shim_linux::process::Process;
 use mps_shim_linux::procfs::numbers;
 use nix::unistd::{Pid, Uid};
-use rustix::process::{PidfdFlags, pidfd_open};
 use tokio::net::UnixStream;
 
 /// A process of this very pid namespace.
@@ -32,17 +30,13 @@ pub fn uid_of_init() -> Option<Uid> {
 }
 
 /// A process's pid in each namespace from that of `/proc`, which may be an outer one, to its own.
-fn pids_of(pid: i32) -> Option<Vec<u32>> {
-    let process = rustix::process::Pid::from_raw(pid)?;
-    let by_descriptor = pidfd_open(process, PidfdFlags::empty())
-        .ok()
-        .and_then(|pidfd| numbers(&format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()), "NSpid:"));
+fn pids_of(pid: i32) -> Option<Vec<i32>> {
     // Before Linux 5.5 nothing translates, so `/proc` has to be this namespace's.
-    by_descriptor.or_else(|| {
+    Process::open(pid).namespace_pids().or_else(|| {
         (own_pids()?.len() == 1).then(|| numbers(&format!("/proc/{pid}/status"), "NSpid:"))?
     })
 }
 
-fn own_pids() -> Option<Vec<u32>> {
+fn own_pids() -> Option<Vec<i32>> {
     numbers("/proc/self/status", "NSpid:")
 }
