@@ -1,10 +1,12 @@
-//! Processes, descriptors and signals: all the unsafe code that is not CUDA's or the agent's.
+//! Processes, their containers, descriptors and signals. All the unsafe code that is not CUDA's or
+//! the agent's is here.
 //!
 //! It decides nothing and logs nothing. Each function is safe to call.
 
 pub mod accidents;
 pub mod child;
 pub mod code_pages;
+pub mod docker;
 pub mod inherited;
 pub mod packet;
 pub mod process;

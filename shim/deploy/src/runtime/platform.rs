@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use mps_shim_console::values::{Brief, duration, signal};
+use mps_shim_linux::docker;
 use serde_json::Value;
 
 use super::spec::{self, Spec};
@@ -22,15 +23,16 @@ pub fn variables(
     bundle: &Path,
     environment: &Environment,
 ) -> Result<Vec<(&'static str, String)>, Error> {
-    let docker = docker_record(spec).unwrap_or_default();
+    let docker = docker_container(spec).unwrap_or_default();
     let mut variables = Vec::new();
     // Under Nomad the shim finds its job's and task's names by itself.
     if environment.get("MPS_SHIM_NAME").or(environment.get("NOMAD_JOB_NAME")).is_none() {
-        let name = pod_name(spec).or(docker_name(&docker)).or_else(|| podman_name(bundle));
+        let in_docker = docker.service_or_name().map(Into::into);
+        let name = pod_name(spec).or(in_docker).or_else(|| podman_name(bundle));
         variables.extend(name.map(|name| ("MPS_SHIM_NAME", name)));
     }
     let stop_signal = spec.annotation("org.opencontainers.image.stopSignal");
-    let stop_signal = stop_signal.or(docker["Config"]["StopSignal"].as_str());
+    let stop_signal = stop_signal.or(docker.stop_signal.as_deref());
     let number = stop_signal.and_then(|name| signal(name).ok());
     let number =
         number.filter(|number| ![libc::SIGKILL, libc::SIGSTOP, libc::SIGCHLD].contains(number));
@@ -51,15 +53,10 @@ pub fn variables(
     Ok(variables)
 }
 
-/// Docker puts none of this in the spec, but keeps it beside the file that it mounts as the host name.
-fn docker_record(spec: &Spec) -> Option<Value> {
+/// Docker puts none of this in the spec.
+fn docker_container(spec: &Spec) -> Option<docker::Container> {
     let (source, _) = spec.mounted().find(|(_, destination)| *destination == "/etc/hostname")?;
-    spec::load(&Path::new(source).with_file_name("config.v2.json")).ok()
-}
-
-fn docker_name(record: &Value) -> Option<String> {
-    let service = record["Config"]["Labels"]["com.docker.compose.service"].as_str();
-    service.or(record["Name"].as_str()).map(|name| name.trim_start_matches('/').into())
+    docker::Container::beside_hostname(Path::new(source))
 }
 
 /// Podman's bundle is `ID/userdata`, beside its lists of containers.
@@ -86,13 +83,13 @@ fn pod_name(spec: &Spec) -> Option<String> {
 }
 
 /// How long after the stop signal the platform kills the container.
-fn grace(spec: &Spec, docker: &Value) -> Option<Duration> {
+fn grace(spec: &Spec, docker: &docker::Container) -> Option<Duration> {
     let of_pod = || spec.annotation("io.kubernetes.pod.terminationGracePeriod")?.parse().ok();
     let of_podman = || {
         let typed = spec.annotation("org.systemd.property.TimeoutStopUSec")?;
         Some(typed.strip_prefix("uint64 ")?.parse::<u64>().ok()? / 1_000_000)
     };
-    let seconds = of_pod().or_else(of_podman).or(docker["Config"]["StopTimeout"].as_u64())?;
+    let grace = of_pod().or_else(of_podman).map(Duration::from_secs).or(docker.stop_timeout)?;
     // The shim takes no time above a year.
-    Some(Duration::from_secs(seconds.min(365 * 24 * 3600)))
+    Some(grace.min(Duration::from_secs(365 * 24 * 3600)))
 }

@@ -1,15 +1,13 @@
 //! Who a process is, by what the kernel and Docker's own files say.
 
-use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 use std::{fs, iter};
 
+use mps_shim_linux::docker;
 use mps_shim_linux::process::Process;
 use mps_shim_linux::procfs::{self, Stat};
 use nix::time::{ClockId, clock_gettime};
-use serde::Deserialize;
 
 use crate::machine::{Identity, Time, tenant_name};
 
@@ -31,6 +29,8 @@ pub fn of(process: &Process, now: Time) -> Identity {
     let age =
         started.map(|ticks| uptime.saturating_sub(Duration::from_millis(ticks * MILLIS_A_TICK)));
     let container = container(pid);
+    let docker = container.as_ref().and_then(|id| docker::Container::of_process(pid, id));
+    let docker = docker.unwrap_or_default();
     Identity {
         pid,
         started,
@@ -40,12 +40,12 @@ pub fn of(process: &Process, now: Time) -> Identity {
         is_probe: command == PROBE,
         command,
         ancestors,
-        container_name: container.as_ref().and_then(|id| docker_name(pid, id)),
+        container_name: docker.service_or_name().and_then(tenant_name),
         container,
     }
 }
 
-/// Its id, unless it is this process's own.
+/// The id of the process's container, unless the daemon runs in that container too.
 pub fn container(pid: i32) -> Option<String> {
     cgroup_id(&pid.to_string()).filter(|id| Some(id) != OWN_CONTAINER.as_ref())
 }
@@ -58,36 +58,6 @@ fn cgroup_id(process: &str) -> Option<String> {
 fn id_in(cgroups: &str) -> Option<String> {
     let mut words = cgroups.rsplit(|letter: char| !letter.is_ascii_hexdigit());
     words.find(|word| word.len() == ID_LENGTH).map(Into::into)
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct DockerContainer {
-    name: String,
-    config: DockerConfig,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct DockerConfig {
-    labels: Option<BTreeMap<String, String>>,
-}
-
-/// Its Compose service, or else its own name. The engine is not asked, since it may be slow or stuck.
-fn docker_name(pid: i32, id: &str) -> Option<String> {
-    // The container's /etc/hostname is mounted from that directory, wherever Docker keeps its data.
-    let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
-    let suffix = format!("/containers/{id}/hostname");
-    let data = mounts.split(' ').find_map(|word| word.strip_suffix(&suffix));
-    let read = |(root, data): (&str, &str)| {
-        fs::read(Path::new(&format!("{root}{data}/containers/{id}")).join("config.v2.json")).ok()
-    };
-    let places = data.into_iter().chain(["/var/lib/docker"]);
-    // The second is the host's file system, to a container in the host's pid namespace.
-    let text = places.flat_map(|data| [("", data), ("/proc/1/root", data)]).find_map(read)?;
-    let DockerContainer { name, config } = serde_json::from_slice(&text).ok()?;
-    let service = config.labels.and_then(|mut labels| labels.remove("com.docker.compose.service"));
-    tenant_name(service.as_deref().unwrap_or(name.trim_start_matches('/')))
 }
 
 #[cfg(test)]
