@@ -79,6 +79,8 @@ fn a_tenant_gets_the_shared_memory_that_older_drivers_need() {
     let private = host.run("--shm-size 1g -e MPS_SHIM_START_TIMEOUT=5s IMAGE tenant init").finish();
     assert_ne!(private.status, 0);
     assert!(private.stderr.contains("--ipc host"), "{private:?}");
+    let asked = "--shm-size 1g -e MPS_SHIM_HOST_SHM=true IMAGE tenant init";
+    assert!(succeed(&mut host.run(asked)).contains("mps=true"));
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod fields;
 mod first_process;
 mod flags;
 mod gpu;
+mod host_shm;
 mod image;
 mod own_pipes;
 mod pick;

@@ -10,7 +10,7 @@ use super::environment::{Environment, PIPE_DIRECTORY, PIPE_VARIABLE, SHIM};
 use super::gpu::{Access, Request};
 use super::own_pipes::{OwnPipes, mounts};
 use super::print::Format;
-use super::{Error, Image, Run, daemons, fields, first_process, note, pick, stopping};
+use super::{Error, Image, Run, daemons, fields, first_process, host_shm, note, pick, stopping};
 
 /// The engine refuses these beside `--ipc host`.
 const IPC_SYSCTLS: [&str; 4] = ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."];
@@ -69,8 +69,8 @@ impl Wiring {
         let (directory, environment) = (&self.directory, Environment::of(run, &Image::default())?);
         let own_pipes = OwnPipes::find(run, &environment, directory)?;
         if let Some(OwnPipes::Foreign) = own_pipes {
-            share_memory(run);
-            return Image::of(run).await;
+            let image = Image::of(run).await?;
+            return add_host_shm(run, &image).map(|()| image);
         }
         let mut request = Request::take(run, &environment)?;
         if let Some(OwnPipes::Served(uuids)) = &own_pipes {
@@ -87,7 +87,7 @@ impl Wiring {
             run.add("volume", format!("{on_host}:{PIPE_DIRECTORY}:ro"));
             run.set_variable(PIPE_VARIABLE, PIPE_DIRECTORY);
         }
-        share_memory(run);
+        add_host_shm(run, &image)?;
         Ok(image)
     }
 
@@ -104,20 +104,21 @@ impl Wiring {
     }
 }
 
-/// Older drivers crash without the daemon's `/dev/shm`.
-fn share_memory(run: &mut Run) {
+/// By `--ipc host` where the other options allow it, and otherwise by a mount.
+fn add_host_shm(run: &mut Run, image: &Image) -> Result<(), Error> {
     let is_ipc =
         |name: &str| IPC_SYSCTLS.iter().any(|start| name.replace('/', ".").starts_with(start));
-    if run.last("ipc").is_some() {
-        return;
-    }
-    if run.last("shm-size").is_some() {
-        note("--shm-size keeps /dev/shm private; older drivers need --ipc host instead");
-    } else if !run.all("sysctl").any(|flag| is_ipc(&flag.value)) {
+    let (has_ipc, has_size) = (run.last("ipc").is_some(), run.last("shm-size").is_some());
+    if !host_shm::is_wanted(&Environment::of(run, image)?, has_ipc || has_size)? {
+        if has_size && !has_ipc {
+            note("--shm-size keeps /dev/shm private; older drivers need --ipc host instead");
+        }
+    } else if !has_ipc && !has_size && !run.all("sysctl").any(|flag| is_ipc(&flag.value)) {
         run.add("ipc", "host");
     } else if !is_mounted(run, "/dev/shm") {
         run.add("volume", "/dev/shm:/dev/shm");
     }
+    Ok(())
 }
 
 fn is_mounted(run: &Run, path: &str) -> bool {

@@ -15,6 +15,7 @@ use crate::environment::{
     CUDA_DEVICES, Environment, PIPE_DIRECTORY, PIPE_VARIABLE, SHIM, TOOLKIT_DEVICES,
 };
 use crate::first_process::{self, PREFIX, is_shim};
+use crate::host_shm;
 use crate::wanted::Wanted;
 use crate::{note, pick};
 
@@ -60,7 +61,9 @@ pub async fn wire(spec: &mut Spec, bundle: &Path, directory: &Path) -> Result<bo
     }
     if !has_pipes(spec, &environment) {
         variables.extend(attach_gpu(spec, &environment, directory).await?);
-        share_memory(spec, &environment)?;
+        if host_shm::is_wanted(&environment, has_own_shm(spec))? {
+            spec.bind(Path::new("/dev/shm"), "/dev/shm", "rw");
+        }
     }
     spec.bind(&env::current_exe().map_err(crate::Error::Binary)?, SHIM, "ro");
 
@@ -170,19 +173,15 @@ async fn attach_gpu(
     Ok(variables)
 }
 
-/// Older drivers crash without the daemon's `/dev/shm`. One that the user has sized or mounted stays.
-fn share_memory(spec: &mut Spec, environment: &Environment) -> Result<(), crate::Error> {
+/// Whether the user has sized or mounted `/dev/shm`, rather than left it to the engine.
+fn has_own_shm(spec: &Spec) -> bool {
     let mut mounts =
         spec.mounts.iter().flatten().filter(|mount| mount["destination"] == "/dev/shm");
-    let is_engines = mounts.all(|mount| {
+    !mounts.all(|mount| {
         let mut options = mount["options"].as_array().into_iter().flatten().map(text);
         let is_usual = |size| ["size=65536k", "size=67108864"].contains(&size);
         options.find(|option| option.starts_with("size=")).is_none_or(is_usual)
             && Path::new(text(&mount["source"])).ends_with("shm")
             && !text(&mount["source"]).contains("kubernetes.io~")
-    });
-    if environment.parse("MPS_SHIM_HOST_SHM", values::switch)?.unwrap_or(is_engines) {
-        spec.bind(Path::new("/dev/shm"), "/dev/shm", "rw");
-    }
-    Ok(())
+    })
 }
