@@ -5,7 +5,9 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_mps::nvml;
 use mps_shim_preflight::probe_main;
+use mps_shim_protocol::Gpu;
 
 use crate::commands::{
     daemon, docker, doctor, drill, exec, generate, gpu, health, history, ps, run, runtime, status,
@@ -62,6 +64,8 @@ pub enum Verb {
     Generate(generate::Args),
     #[command(hide = true)]
     Probe(probe_main::Args),
+    #[command(hide = true, name = nvml::VERB)]
+    ReadCard { uuid: String },
 }
 
 impl Verb {
@@ -83,6 +87,7 @@ impl Verb {
             Self::Drill(args) => drill::run(args),
             Self::Generate(args) => generate::run(args, Cli::command()),
             Self::Probe(args) => probe_main::run(args),
+            Self::ReadCard { uuid } => Ok(nvml::serve(&Gpu(uuid)).map(|()| Exit::SUCCESS)?),
         }
     }
 }

@@ -18,6 +18,7 @@ mod bench_pytorch;
 mod bench_recovery;
 mod bench_workloads;
 mod blind_spots;
+mod card_reading;
 mod compose;
 mod daemon;
 mod departures;

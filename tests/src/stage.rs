@@ -12,11 +12,13 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 /// Cargo's targets, and their places in the stage.
-const CONTENTS: [(&str, &str); 4] = [
+const CONTENTS: [(&str, &str); 6] = [
     ("mps-shim", "mps-shim"),
     ("tenant", "tenant"),
+    ("card-reader", "card-reader"),
     ("nvidia-tools", "bin/nvidia-cuda-mps-control"),
     ("mps_shim_sim_driver", "lib/libcuda.so.1"),
+    ("mps_shim_sim_nvml", "lib/libnvidia-ml.so.1"),
 ];
 
 pub struct Stage(PathBuf);
@@ -50,7 +52,7 @@ impl Stage {
         self.0.join("bin")
     }
 
-    /// The simulated `libcuda.so.1`, for `LD_LIBRARY_PATH`.
+    /// The simulated `libcuda.so.1` and `libnvidia-ml.so.1`, for `LD_LIBRARY_PATH`.
     pub fn lib(&self) -> PathBuf {
         self.0.join("lib")
     }

@@ -45,15 +45,22 @@ struct Device<'a> {
 
 /// Fails only if `nvidia-smi` fails as a whole, or if there is no card at all.
 pub async fn inventory() -> Result<Inventory, Failure> {
-    let table = async {
-        match query(IDENTITY, None, PATIENCE_FOR_ALL).await {
-            Ok(table) if !tells_of_loss(&table) && !has_gap(&table) => Ok((table, Vec::new())),
-            Err(error) if !may_be_one_card_s(&error) => Err(error),
-            _ => ask_card_by_card().await,
+    let (table, devices) =
+        tokio::join!(query(IDENTITY, None, PATIENCE_FOR_ALL), device_list(None, PATIENCE_FOR_ALL));
+    let (table, lost) = match (table, &devices) {
+        (Ok(table), Some(devices)) if is_complete(&table, devices) => (table, Vec::new()),
+        _ => ask_card_by_card().await.map_err(ToolError::unavailable)?,
+    };
+    let devices = match devices {
+        Some(devices) => devices,
+        None => {
+            let lists = table
+                .lines()
+                .filter_map(parse_card)
+                .map(|card| device_list(Some(card.index), CARD_DEADLINE));
+            join_all(lists).await.into_iter().flatten().collect::<Vec<_>>().join("\n")
         }
     };
-    let (table, devices) = tokio::join!(table, device_list());
-    let (table, lost) = table.map_err(ToolError::unavailable)?;
     let cards = cards(&table, &devices);
     if cards.is_empty() && lost.is_empty() {
         let message = format!("nvidia-smi lists no GPU (it said {table:?}); check the driver");
@@ -76,8 +83,8 @@ pub async fn list() -> Result<Vec<Card>, Failure> {
 
 /// The compute processes on a GPU, each as `PID, NAME`. Those of MIG instances cannot be told apart.
 pub async fn users(gpu: &Gpu) -> Result<Vec<String>, Failure> {
-    let list = if is_mig(gpu) { device_list().await } else { String::new() };
-    let devices = devices(&list);
+    let list = if is_mig(gpu) { device_list(None, CARD_DEADLINE).await } else { None };
+    let devices = devices(list.as_deref().unwrap_or_default());
     let index = devices.iter().find(|it| it.uuid == gpu.0).map(|it| it.index);
     let parent = devices.iter().find(|it| Some(it.index) == index).map(|it| it.uuid);
     let whole = parent.unwrap_or(cuda_name(gpu));
@@ -88,55 +95,61 @@ pub async fn users(gpu: &Gpu) -> Result<Vec<String>, Failure> {
     Ok(rows.map(|(_, user)| user.trim().into()).collect())
 }
 
-/// Newer drivers leave a lost card out of the table, and may complain only on standard error.
-fn has_gap(table: &str) -> bool {
-    table.lines().filter_map(parse_card).zip(0..).any(|(card, index)| card.index != index)
-}
-
-fn may_be_one_card_s(error: &ToolError) -> bool {
-    match error {
-        ToolError::Refused { said, .. } => tells_of_loss(said),
-        ToolError::Silent { .. } => true,
-        ToolError::Start { .. } => false,
-    }
+/// A lost card fails the whole query on older drivers. Newer ones leave it out of the table.
+fn is_complete(table: &str, device_list: &str) -> bool {
+    let mut cards = table.lines().filter_map(parse_card).zip(0..);
+    !tells_of_loss(table)
+        && !tells_of_loss(device_list)
+        && cards.all(|(card, index)| card.index == index)
 }
 
 /// The table's rows for the cards that answer, and the other cards. Nothing says how many cards
-/// there are, so it counts up to the first index that the driver does not know.
+/// there are, so it counts up to an index that the driver does not know.
 async fn ask_card_by_card() -> Result<(String, Vec<LostCard>), ToolError> {
-    let ask = async |index: u32| query(IDENTITY, Some(&index.to_string()), CARD_DEADLINE).await;
     let (mut table, mut lost) = (String::new(), Vec::new());
     for first in (0..MOST_CARDS).step_by(CARDS_AT_ONCE as usize) {
-        let mut answers = join_all((first..first + CARDS_AT_ONCE).map(ask)).await;
-        if answers.iter().all(|answer| matches!(answer, Err(ToolError::Silent { .. }))) {
+        let mut answers = join_all((first..first + CARDS_AT_ONCE).map(row_of)).await;
+        let tells_nothing = |answer: &Result<_, ToolError>| {
+            answer.as_ref().is_err_and(|error| !tells_of_loss(&error.cause()))
+        };
+        // Then the tool is at fault, and not eight cards at once.
+        if answers.iter().all(tells_nothing) {
             answers.swap_remove(0)?;
         }
+        let is_past_the_last = matches!(answers.last(), Some(Ok(None)));
         for (index, answer) in (first..).zip(answers) {
-            match answer.and_then(healthy_row) {
-                Ok(row) => table += &format!("{row}\n"),
-                Err(error) if may_be_one_card_s(&error) => {
-                    lost.push(LostCard { index, cause: error.cause() });
-                }
-                Err(ToolError::Refused { said, .. }) if said.contains(NO_SUCH_CARD) => {
-                    return Ok((table, lost));
-                }
-                Err(error) => return Err(error),
+            match answer {
+                Ok(row) => table.extend(row.map(|row| row + "\n")),
+                Err(error) => lost.push(LostCard { index, cause: error.cause() }),
             }
+        }
+        if is_past_the_last {
+            break;
         }
     }
     Ok((table, lost))
 }
 
-fn healthy_row(said: String) -> Result<String, ToolError> {
-    let row = said.lines().find(|row| !tells_of_loss(row) && parse_card(row).is_some());
-    row.map(String::from).ok_or(ToolError::Refused { tool: "nvidia-smi".into(), said })
+/// None if there is no card with this index.
+async fn row_of(index: u32) -> Result<Option<String>, ToolError> {
+    let said = match query(IDENTITY, Some(&index.to_string()), CARD_DEADLINE).await {
+        Ok(said) | Err(ToolError::Refused { said, .. }) => said,
+        Err(error) => return Err(error),
+    };
+    match said.lines().find(|row| !tells_of_loss(row) && parse_card(row).is_some()) {
+        Some(row) => Ok(Some(row.into())),
+        None if said.contains(NO_SUCH_CARD) => Ok(None),
+        None => Err(ToolError::Refused { tool: "nvidia-smi".into(), said }),
+    }
 }
 
-/// `nvidia-smi -L` fails if any one GPU is lost, but still lists the others.
-async fn device_list() -> String {
-    match ask(Command::new("nvidia-smi").arg("-L"), "", CARD_DEADLINE).await {
-        Ok(said) | Err(ToolError::Refused { said, .. }) => said,
-        Err(_) => String::new(),
+/// `nvidia-smi -L` fails if any one GPU is lost, but still lists the others. None if it hangs.
+async fn device_list(index: Option<u32>, deadline: Duration) -> Option<String> {
+    let mut command = Command::new("nvidia-smi");
+    command.arg("-L").args(index.iter().flat_map(|index| ["-i".into(), index.to_string()]));
+    match ask(&mut command, "", deadline).await {
+        Ok(said) | Err(ToolError::Refused { said, .. }) => Some(said),
+        Err(_) => None,
     }
 }
 
@@ -215,6 +228,15 @@ mod tests {
         for name in ["", "2", "-1", "GPU-aa", "GPU-b", "first"] {
             assert_eq!(find(&cards, name).unwrap_err().exit, Exit::WrongSettings, "{name}");
         }
+    }
+
+    #[test]
+    fn a_table_that_lacks_a_lost_card_is_not_complete() {
+        let complaint = "Unable to determine the device handle for gpu 0000:18:00.0: Unknown Error";
+        assert!(is_complete("0, GPU-a, A, 1\n1, GPU-b, B, 1", "GPU 0: A (UUID: GPU-a)"));
+        assert!(!is_complete("0, GPU-a, A, 1", complaint));
+        assert!(!is_complete("0, GPU-a, A, 1\n2, GPU-c, C, 1", ""));
+        assert!(!is_complete("0, [GPU is lost], [GPU is lost], 1", ""));
     }
 
     #[test]

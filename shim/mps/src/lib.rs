@@ -1,6 +1,7 @@
-//! NVIDIA's programs: a control daemon's process, its commands and its log, and the list of GPUs.
+//! NVIDIA's programs: a control daemon's process, its commands and its log, and the GPUs and their use.
 //!
-//! It never loads CUDA and never sends `terminate_client`. Every call has a deadline.
+//! It never loads CUDA and never sends `terminate_client`. It loads NVML only in a child process.
+//! Every call has a deadline.
 #![forbid(unsafe_code)]
 
 pub mod abilities;
@@ -12,6 +13,7 @@ pub mod limits;
 pub mod log;
 pub mod log_file;
 mod naming;
+pub mod nvml;
 pub mod process;
 pub mod protocol3;
 mod reader;

@@ -69,7 +69,7 @@ pub async fn ask(
 
 /// A timeout in which time counts only while this process runs: when it is stopped, frozen or
 /// starved, so may the tool be.
-async fn while_awake<T>(deadline: Duration, work: impl Future<Output = T>) -> Option<T> {
+pub(crate) async fn while_awake<T>(deadline: Duration, work: impl Future<Output = T>) -> Option<T> {
     const SLICES: u32 = 10;
     let mut work = pin!(work);
     for _ in 0..SLICES {

@@ -23,3 +23,4 @@ pub const SERVER_NOT_READY: Code = 807;
 pub const CLIENT_LIMIT: Code = 808;
 pub const CAPTURE_UNSUPPORTED: Code = 900;
 pub const CAPTURE_INVALIDATED: Code = 901;
+pub const UNKNOWN: Code = 999;

@@ -97,6 +97,10 @@ pub fn driver_version() -> String {
     setting("MPS_SIM_DRIVER_VERSION").unwrap_or_else(|| "580.0.0".into())
 }
 
+pub fn driver_major() -> u32 {
+    driver_version().split('.').next().and_then(|major| major.parse().ok()).unwrap_or(0)
+}
+
 pub fn pipe_directory() -> PathBuf {
     setting("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|| "/tmp/nvidia-mps".into())
 }

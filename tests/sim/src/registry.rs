@@ -5,6 +5,8 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -16,6 +18,7 @@ const RECORD: &str = "record.json";
 pub const SERVER: &str = "nvidia-cuda-mps-server";
 pub const SERVER_MIB: u64 = 70;
 const CONTEXT_MIB: u64 = 514;
+const FIRST_DRIVER_WITH_RECOVERY_ACTION: u32 = 570;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Record {
@@ -41,10 +44,36 @@ impl User {
     }
 }
 
-/// What a scenario has written to the file `NAME-INDEX`, to change a GPU while programs run.
+/// What a scenario has written to the file `NAME`, to change the machine while programs run.
+pub fn machine_condition(name: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(root().join(name)).ok()?).trim().into())
+}
+
+/// The same for one GPU, whose file is `NAME-INDEX`.
 pub fn condition(gpu: Gpu, name: &str) -> Option<String> {
-    let text = fs::read_to_string(root().join(format!("{name}-{}", gpu.0))).ok()?;
-    Some(text.trim().into())
+    machine_condition(&format!("{name}-{}", gpu.0))
+}
+
+pub fn is_lost(gpu: Gpu) -> bool {
+    condition(gpu, "lost").is_some()
+}
+
+pub fn wait_while_hanging(gpu: Gpu) {
+    while condition(gpu, "hang").is_some() {
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// None if the driver is too old to say.
+pub fn recovery_action(gpu: Gpu) -> Option<String> {
+    (machine::driver_major() >= FIRST_DRIVER_WITH_RECOVERY_ACTION)
+        .then(|| condition(gpu, "recovery-action").unwrap_or_else(|| "None".into()))
+}
+
+/// Opens the file that stands for `/dev/nvidiaN`.
+pub fn open_card(gpu: Gpu) -> io::Result<File> {
+    let path = make_root()?.join(format!("nvidia{}", gpu.0));
+    File::create_new(&path).or_else(|_| File::open(&path))
 }
 
 pub fn compute_mode(gpu: Gpu) -> String {
@@ -63,6 +92,14 @@ fn root() -> PathBuf {
     machine::setting("MPS_SIM_DIRECTORY").unwrap_or_else(|| "/dev/shm/mps-sim".into())
 }
 
+fn make_root() -> io::Result<PathBuf> {
+    let root = root();
+    if fs::create_dir(&root).is_ok() {
+        fs::set_permissions(&root, Permissions::from_mode(0o1777))?;
+    }
+    Ok(root)
+}
+
 pub struct Entry {
     directory: TempDir,
     _lock: File,
@@ -70,10 +107,7 @@ pub struct Entry {
 
 impl Entry {
     pub fn claim() -> io::Result<Self> {
-        let root = root();
-        if fs::create_dir(&root).is_ok() {
-            fs::set_permissions(&root, Permissions::from_mode(0o1777))?;
-        }
+        let root = make_root()?;
         for abandoned in published().filter(|directory| !is_held(directory)) {
             let _ = fs::remove_dir_all(abandoned);
         }
@@ -101,6 +135,11 @@ pub fn read(directory: &Path) -> Option<Record> {
 
 pub fn living() -> impl Iterator<Item = Record> {
     published().filter(|directory| is_held(directory)).filter_map(|directory| read(&directory))
+}
+
+/// The servers, their clients and the processes outside MPS.
+pub fn users() -> impl Iterator<Item = User> {
+    living().flat_map(|record| [record.owner].into_iter().chain(record.clients))
 }
 
 /// A directory gets its record only once it is locked, so a new one never looks abandoned.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use mps_shim_sim::code::{self, Result};
 use mps_shim_sim::machine::{Gpu, MAX_GPUS, MEMORY_MIB};
+use mps_shim_sim::registry;
 
 use crate::context::Context;
 use crate::session::Session;
@@ -80,6 +81,10 @@ impl Session {
     }
 
     pub fn create_context(&'static self, gpu: Gpu, handle: Option<Handle>) -> Result<Handle> {
+        // Under MPS the server decides, since a container does not see the simulator's directory.
+        if self.link().is_none() && registry::is_lost(gpu) {
+            return Err(code::UNKNOWN);
+        }
         // Fits the 58, 271 and 514 MiB measured with 8, 66 and 132 multiprocessors.
         let size = 29 + self.limits.multiprocessors() * 368 / 100;
         if size > self.free_mib(gpu) {

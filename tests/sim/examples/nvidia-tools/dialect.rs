@@ -1,6 +1,6 @@
 //! How drivers differ. Only 580 was measured; the rest is from their strings and NVIDIA's manual.
 
-use mps_shim_sim::machine;
+pub use mps_shim_sim::machine::driver_major as driver;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wording {
@@ -9,11 +9,6 @@ pub enum Wording {
     From590,
     /// A driver yet to come, whose server says nothing that is understood.
     Unknown,
-}
-
-pub fn driver() -> u32 {
-    let version = machine::driver_version();
-    version.split('.').next().and_then(|major| major.parse().ok()).unwrap_or(0)
 }
 
 pub fn wording() -> Wording {

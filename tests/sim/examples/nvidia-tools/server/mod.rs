@@ -69,6 +69,9 @@ pub fn main() -> io::Result<()> {
 
 /// Why the GPU takes no further server. The words are a guess.
 fn refusal(gpu: Gpu) -> Option<&'static str> {
+    if registry::is_lost(gpu) {
+        return Some("unknown error");
+    }
     let is_taken = || registry::living().any(|record| record.owner.gpus.contains(&gpu));
     if registry::compute_mode(gpu).starts_with("Exclusive") && is_taken() {
         return Some("CUDA-capable device(s) is/are busy or unavailable");

@@ -10,6 +10,7 @@ use mps_shim_sim::limits::Limits;
 use mps_shim_sim::machine::{self, Gpu};
 use mps_shim_sim::page::SharedPage;
 use mps_shim_sim::protocol::{Admission, Caller, Newcomer, Request, Welcome};
+use mps_shim_sim::registry;
 
 use super::Server;
 use super::client::{Client, Context};
@@ -81,6 +82,8 @@ impl Server {
         let verdict = if is_faulted {
             lines::refused_in_fault(pid, id);
             Err(code::SERVER_NOT_READY)
+        } else if registry::is_lost(gpu) {
+            Err(code::UNKNOWN)
         } else if is_full {
             let limit = self.context_limit;
             server_log!(

@@ -1,0 +1,34 @@
+//! `card-reader UUID` drives the daemon's `Reader`, by the lines of its input: `read`, `cancel` (a
+//! read that is given up at once), `close` and `drop`. It answers each with a line.
+
+use std::time::Duration;
+use std::{env, io};
+
+use mps_shim_mps::nvml;
+use mps_shim_mps::usage::Reader;
+use mps_shim_protocol::Gpu;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> io::Result<()> {
+    let gpu = Gpu(env::args().next_back().expect("a UUID"));
+    // A reader's child is the program that it is in.
+    if env::args().any(|word| word == nvml::VERB) {
+        return nvml::serve(&gpu);
+    }
+    let mut reader = Reader::new(gpu.clone());
+    for line in io::stdin().lines() {
+        let line = line?;
+        match line.as_str() {
+            "read" => {
+                println!("done {}", serde_json::to_string(&reader.read().await)?);
+                continue;
+            }
+            "cancel" => drop(tokio::time::timeout(Duration::ZERO, reader.read()).await),
+            "close" => assert!(reader.close().await),
+            "drop" => reader = Reader::new(gpu.clone()),
+            other => panic!("{other:?} is no order"),
+        }
+        println!("done null");
+    }
+    Ok(())
+}

@@ -1,0 +1,4 @@
+fn main() {
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libnvidia-ml.so.1");
+    println!("cargo::rerun-if-changed=build.rs");
+}
