@@ -27,7 +27,6 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-#[command(defer = true)]
 pub enum Verb {
     /// Supervise a workload
     Run(Box<run::Args>),
@@ -96,15 +95,8 @@ pub fn parse() -> Result<Verb, Failure> {
     if let Some(args) = runtime::from_engine() {
         return Ok(Verb::Runtime(args));
     }
-    let arguments = arguments();
-    // Only the verb that is run has its options built.
-    let command = Cli::command().mut_subcommands(|mut verb| {
-        if arguments.get(1).is_some_and(|name| name == verb.get_name()) {
-            verb.build();
-        }
-        verb.mut_args(ignore_empty_variable)
-    });
-    match command.try_get_matches_from(arguments).and_then(|found| Cli::from_arg_matches(&found)) {
+    let command = Cli::command().mut_subcommands(|verb| verb.mut_args(ignore_empty_variable));
+    match command.try_get_matches_from(arguments()).and_then(|found| Cli::from_arg_matches(&found)) {
         Ok(cli) => Ok(cli.verb),
         Err(error) if error.use_stderr() => {
             let text = error.to_string();

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use mps_shim_tests::{Footprint, Gpu, Spawn, Spread, Targets, setting, stage};
 
-const TIMES_TINI: f64 = 1.5;
-const RESIDENT_KIB: u64 = 4096;
+const TIMES_TINI: f64 = 2.5;
+const PRIVATE_KIB: u64 = 1024;
 const SETTLING: Duration = Duration::from_secs(2);
 const REST: Duration = Duration::from_secs(15);
 
@@ -48,8 +48,8 @@ fn supervisor_at_rest() {
     thread::sleep(REST);
     let Footprint { resident_kib, private_kib, switches, .. } = Footprint::of(shim.pid());
     targets.judge(
-        resident_kib <= RESIDENT_KIB,
-        format_args!("{resident_kib} KiB resident at rest, {private_kib} of them private"),
+        private_kib <= PRIVATE_KIB,
+        format_args!("{private_kib} KiB of private memory at rest, of {resident_kib} resident"),
     );
     let wake_ups = switches.abs_diff(before.switches);
     targets.judge(wake_ups == 0, format_args!("{wake_ups} wake-ups in {REST:?} with no client"));

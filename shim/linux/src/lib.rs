@@ -5,7 +5,6 @@
 
 pub mod accidents;
 pub mod child;
-pub mod code_pages;
 pub mod docker;
 pub mod inherited;
 pub mod packet;

@@ -1,6 +1,5 @@
 //! Finds the tenant's processes in `/proc`, which may be that of an outer pid namespace.
 
-use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::{fs, io, iter};
 
@@ -25,8 +24,7 @@ struct Member {
 
 /// The shim's descendants, and its guests with theirs.
 pub struct Processes {
-    /// Read on first use, which a workload that leaves nothing behind never comes to.
-    own: LazyCell<Own>,
+    own: Own,
     /// The end of PID 1 kills every process in its namespace, so each of them is its concern.
     is_init: bool,
     /// With start times, against the reuse of a pid.
@@ -53,7 +51,7 @@ impl Own {
 
 impl Processes {
     pub fn new() -> Self {
-        let (own, is_init) = (LazyCell::new(Own::read as _), getpid().as_raw() == 1);
+        let (own, is_init) = (Own::read(), getpid().as_raw() == 1);
         let (guests, out_of_reach, just_reaped) = Default::default();
         Self { own, is_init, guests, out_of_reach, just_reaped }
     }

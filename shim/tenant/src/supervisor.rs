@@ -168,7 +168,6 @@ impl Supervisor {
         let main =
             launcher.workload(&self.command, self.terminal.as_mut().and_then(Terminal::lend))?;
         tracing::debug!(pid = main.as_raw(), "the workload started");
-        mps_shim_linux::code_pages::release();
         if !self.tenant.waits_for_ready {
             mps_shim_serve::notify::send("READY=1");
         }
