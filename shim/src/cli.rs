@@ -96,7 +96,8 @@ pub fn parse() -> Result<Verb, Failure> {
         return Ok(Verb::Runtime(args));
     }
     let command = Cli::command().mut_subcommands(|verb| verb.mut_args(ignore_empty_variable));
-    match command.try_get_matches_from(arguments()).and_then(|found| Cli::from_arg_matches(&found)) {
+    match command.try_get_matches_from(arguments()).and_then(|found| Cli::from_arg_matches(&found))
+    {
         Ok(cli) => Ok(cli.verb),
         Err(error) if error.use_stderr() => {
             let text = error.to_string();

@@ -1,8 +1,11 @@
 //! Clients that the agent does not reach: they are found, and held or frozen.
 
+use std::fs;
 use std::process::Command;
 
-use mps_shim_tests::{Gpu, Signal, Spawn, in_pid_namespace, needs_root, signal, wrapped};
+use mps_shim_tests::{
+    Gpu, Signal, Spawn, children, in_pid_namespace, needs_root, signal, stage, wrapped,
+};
 
 use crate::departures::beside_neighbours;
 use crate::init::script;
@@ -103,4 +106,51 @@ fn one_that_has_lost_all_its_cuda_variables_is_found_outside_mps() {
     let run = script(&gpu, "--mps require --crash-hold 100ms", wrapper).finish();
     assert_eq!(run.status, 69);
     assert!(run.stderr.contains("outside MPS"), "{}", run.stderr);
+}
+
+#[test]
+fn one_is_found_by_polling_where_opens_cannot_be_watched() {
+    needs_root!();
+    for limit in ["max_inotify_instances", "max_inotify_watches"] {
+        let gpu = Gpu::start();
+        let shim = script(&gpu, "", &format!("read go; exec {NO_AGENT} open idle"));
+        // The limit is that of the new user namespace alone.
+        let limited = format!(r#"echo 0 >/proc/sys/user/{limit} && exec "$@""#);
+        let mut shim = wrapped(&["unshare", "--map-root-user", "sh", "-c", &limited, "sh"], &shim);
+        let shim = shim.start();
+        shim.expect_stderr("cannot watch for opens of the GPU");
+        shim.send("go");
+        shim.expect_stderr("it has no agent");
+    }
+}
+
+#[test]
+fn finding_one_takes_no_second_look_at_strangers_nor_a_read_for_each_open() {
+    needs_root!();
+    const STRANGERS: usize = 300;
+    let gpu = Gpu::start();
+    let client = format!("{NO_AGENT} open idle");
+    let shim = script(&gpu, "", &format!("{client} & read go; {client}"));
+    // In a pid namespace, so that other scenarios add no strangers.
+    let crowd = format!(r#"for i in $(seq {STRANGERS}); do sleep 600 & done; "$@"; exit"#);
+    let host = in_pid_namespace(&wrapped(&["sh", "-c", &crowd, "sh"], &shim)).start();
+    host.expect_stderr("it has no agent");
+    let is_shim = |pid: &i32| fs::read(format!("/proc/{pid}/comm")).unwrap() == b"mps-shim\n";
+    let shim = children(host.child()).into_iter().find(is_shim).unwrap();
+    let reads = || -> usize {
+        let counts = fs::read_to_string(format!("/proc/{shim}/task/{shim}/io")).unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse().unwrap()
+    };
+    // The simulator has no device node, so the shim watches the driver.
+    let driver = stage().lib().join("libcuda.so.1");
+
+    let before = reads();
+    for _ in 0..100 * STRANGERS {
+        fs::File::open(&driver).unwrap();
+    }
+    host.send("go");
+    host.expect_stderr("it has no agent");
+    // A client is looked at twice, and one look at a stranger takes at least two reads.
+    let taken = reads() - before;
+    assert!(taken < 4 * STRANGERS, "{taken} reads");
 }

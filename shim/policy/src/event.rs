@@ -34,6 +34,8 @@ pub enum Event {
     Scanned(Tree),
     /// Some process has opened the GPU, perhaps with no agent.
     GpuOpened,
+    /// Asks for one look for clients with no agent, where opens of the GPU cannot be watched.
+    SeekAgentless,
     Linked {
         client: ClientId,
         pid: Pid,

@@ -93,6 +93,7 @@ impl Workload {
             }
             Event::Scanned(tree) => return self.scanned(&tree, is_stopping, turn),
             Event::GpuOpened => self.agentless.gpu_opened(turn.now),
+            Event::SeekAgentless => self.agentless.inspect_by(turn.now),
             Event::Linked { client, pid, command } => {
                 turn.note(Note::Attached { pid, command: command.clone() });
                 self.clients.present.insert(client, Client::new(pid, command, turn.now));

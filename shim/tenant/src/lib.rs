@@ -22,6 +22,7 @@ mod signals;
 mod sockets;
 mod spawn;
 mod supervisor;
+mod table;
 mod tenant;
 
 pub use setup::run;

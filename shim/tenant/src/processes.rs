@@ -1,19 +1,17 @@
 //! Finds the tenant's processes in `/proc`, which may be that of an outer pid namespace.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::{fs, io, iter};
+use std::{fs, iter};
 
-use mps_shim_linux::procfs::{self, Stat};
+use mps_shim_linux::procfs;
 use mps_shim_linux::{child, signal};
 use mps_shim_policy::{Origin, Process, Tree};
 use nix::errno::Errno;
 use nix::unistd::{Pid, Uid, getpid};
 
 use crate::entry::Entry;
+use crate::table::{Scan, Strangers, Table};
 use crate::{inits, messages};
-
-/// Every live process in `/proc`.
-type Table = BTreeMap<Entry, Stat>;
 
 struct Member {
     pid: Pid,
@@ -29,6 +27,7 @@ pub struct Processes {
     is_init: bool,
     /// With start times, against the reuse of a pid.
     guests: BTreeMap<Entry, (u64, Origin)>,
+    strangers: Strangers,
     /// Those that the log has said cannot be signalled.
     out_of_reach: BTreeSet<Pid>,
     /// Children that have been reaped, though the policy may not have heard. Their pids are free for reuse.
@@ -52,8 +51,8 @@ impl Own {
 impl Processes {
     pub fn new() -> Self {
         let (own, is_init) = (Own::read(), getpid().as_raw() == 1);
-        let (guests, out_of_reach, just_reaped) = Default::default();
-        Self { own, is_init, guests, out_of_reach, just_reaped }
+        let (guests, strangers, out_of_reach, just_reaped) = Default::default();
+        Self { own, is_init, guests, strangers, out_of_reach, just_reaped }
     }
 
     /// Takes in a process of this pid namespace.
@@ -65,6 +64,7 @@ impl Processes {
                 .find(|&entry| self.pid_of(entry) == Some(pid) && self.is_in_namespace(entry))?,
         };
         self.guests.insert(entry, (entry.stat()?.started, origin));
+        self.strangers = Strangers::default();
         Some(entry)
     }
 
@@ -81,12 +81,12 @@ impl Processes {
         if self.own.depth == 0 && ancestors.any(|ancestor| ancestor == self.own.entry) {
             return Some(Entry(pid.as_raw()));
         }
-        let members = self.members(&table().0);
+        let members = self.members(&Scan::of_all().table);
         members.into_iter().find(|member| member.pid == pid).map(|member| member.entry)
     }
 
     pub fn pids(&mut self) -> impl Iterator<Item = Pid> + use<> {
-        self.members(&table().0).into_iter().map(|member| member.pid)
+        self.members(&Scan::of_all().table).into_iter().map(|member| member.pid)
     }
 
     pub fn signal(&mut self, pid: Pid, number: i32) {
@@ -106,7 +106,7 @@ impl Processes {
         if !has_children && !self.is_init && self.guests.is_empty() {
             return Tree::default();
         }
-        let (table, is_partial) = table();
+        let Scan { table, is_partial, .. } = self.scan();
         if !is_partial {
             self.guests.retain(|entry, _| table.contains_key(entry));
         }
@@ -132,6 +132,15 @@ impl Processes {
         };
         let processes = members.into_iter().map(process).collect();
         Tree { processes, has_children, is_partial }
+    }
+
+    fn scan(&mut self) -> Scan {
+        // PID 1 has no strangers, since any process of its container may become a client.
+        if self.is_init {
+            return Scan::of_all();
+        }
+        self.strangers
+            .scan_others(|entry| entry == self.own.entry || self.guests.contains_key(&entry))
     }
 
     /// Only clients: a shell or a health check that `docker exec` started must not hold up a stop.
@@ -190,18 +199,4 @@ impl Processes {
 /// A process's pids, from `/proc`'s namespace inward.
 fn pids_in(status: &str) -> Vec<i32> {
     procfs::numbers(status, "NSpid:").unwrap_or_default()
-}
-
-/// Also gives whether a shortage, as of descriptors, has kept some process out of it.
-fn table() -> (Table, bool) {
-    let mut is_partial = false;
-    // A process that `hidepid` shuts us out of is none that we could signal either.
-    let mut note = |error: &io::Error| {
-        is_partial |=
-            !procfs::shows_absence(error) && error.kind() != io::ErrorKind::PermissionDenied
-    };
-    let all = procfs::numbered("/proc").inspect_err(&mut note).unwrap_or_default();
-    let read = |pid| Some((Entry(pid), Stat::read(pid).inspect_err(&mut note).ok()?));
-    let table = all.into_iter().filter_map(read).filter(|(_, stat)| !stat.has_ended).collect();
-    (table, is_partial)
 }
