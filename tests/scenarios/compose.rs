@@ -157,6 +157,19 @@ fn after_a_fault_the_stack_heals_by_itself() {
 }
 
 #[test]
+fn only_the_stack_s_daemon_can_write_the_pipe_directory() {
+    if !has(NEEDS) {
+        return;
+    }
+    let configuration = Project::of(repository("compose/compose.yaml")).configuration();
+    for (name, service) in configuration["services"].as_object().unwrap() {
+        let mut mounts = service["volumes"].as_array().unwrap().iter();
+        let pipes = mounts.find(|mount| mount["source"] == "pipes").unwrap();
+        assert_eq!(pipes["read_only"] == true, name != "daemon", "{name}");
+    }
+}
+
+#[test]
 fn one_value_sets_both_timeouts_of_the_stack() {
     if !has(NEEDS) {
         return;

@@ -42,6 +42,7 @@ mod nomad;
 mod notebooks;
 mod ordinary;
 mod package;
+mod read_only;
 mod recipes;
 mod runtime;
 mod settings;

@@ -5,6 +5,7 @@ mod agent;
 use std::fs;
 
 use agent::Agent;
+use mps_shim_tests::Spawn;
 use serde_json::{Value, json};
 
 use crate::engine::{Host, Image, VICTIM, docker, has, repository, succeed};
@@ -35,6 +36,11 @@ fn try_jobs(host: &Host, driver: &str, daemon: &[(&str, &str)], tenant: &[(&str,
 
     agent.run_shipped(&file, &[&tenant[..], &[("cell", "lab")]].concat());
     assert_eq!(host.tenant(&format!("{job}/{job}"))["cell"], "lab");
+    if driver == "docker" {
+        let container = format!("{job}-{}", agent.allocation(&job)["ID"].as_str().unwrap());
+        let write = docker(&format!("exec {container} cp /bin/id /run/mps")).finish();
+        assert!(write.stderr.contains("Read-only file system"), "{write:?}");
+    }
     agent.stop(&job);
 
     // The control is the same job, less the shim.
