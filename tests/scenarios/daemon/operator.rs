@@ -17,6 +17,10 @@ use super::{Host, bare, daemon, root};
 pub struct KeptServers(PathBuf);
 
 impl KeptServers {
+    pub fn of(gpu: &mps_shim_tests::Gpu) -> Self {
+        Self(root(gpu))
+    }
+
     /// Control daemons and their servers.
     pub fn pids(&self) -> Vec<i32> {
         let label = format!("MPS_SHIM_SERVER={}/", self.0.display());

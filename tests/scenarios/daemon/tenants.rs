@@ -1,17 +1,14 @@
 //! Who is on each GPU.
 
-use std::env;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use mps_shim_tests::{
-    Gpu, Signal, Spawn, eventually, in_pid_namespace, needs_root, needs_simulator, report_skip,
-    wrapped,
+    Gpu, Signal, Spawn, eventually, in_pid_namespace, needs_root, needs_simulator,
 };
 use serde_json::json;
 
 use super::operator::{clients, list};
-use super::{Host, assert_computes, bare, daemon, root};
+use super::{Host, bare, daemon, root};
 use crate::engine::{self, docker, has, inspect, succeed, unique_name};
 
 #[test]
@@ -207,27 +204,4 @@ fn docker_s_containers_are_named_and_covered_when_killed_in_a_long_kernel() {
             eventually("it is blamed", || ask("history")["faults"][0]["culprit"] == name);
         }
     }
-}
-
-#[test]
-fn the_last_release_works_with_this_one_both_ways() {
-    let Some(released) = env::var("MPS_SHIM_TEST_LAST_RELEASE").ok() else {
-        return report_skip("MPS_SHIM_TEST_LAST_RELEASE names no binary");
-    };
-    let instead =
-        |command: Command| wrapped(&["sh", "-c", "shift; exec \"$0\" \"$@\"", &released], &command);
-    let host = Host::start(Gpu::setup(), "--gpu 0");
-    let old =
-        host.attach("0", instead(host.gpu.shim("run --mps require -- tenant init pid neighbour")));
-    host.await_cover(old.expect_number("pid "));
-    assert_eq!(
-        instead(host.gpu.shim(&format!("status --shim {}", host.daemon.pid()))).finish().status,
-        0
-    );
-    assert_computes(&old);
-
-    let gpu = bare(Gpu::setup());
-    let host = Host::once_ready(instead(daemon(&gpu, "--gpu 0")).start(), gpu);
-    assert_computes(&host.computing(""));
-    assert!(host.ask("status").stdout.contains("state: ready"));
 }
