@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::wanted::Wanted;
+use mps_shim_mps::card::{bare_uuid, is_uuid};
 
-const BARE_UUID_LENGTH: usize = "00000000-0000-0000-0000-000000000000".len();
+use crate::wanted::Wanted;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -82,7 +82,7 @@ pub fn candidates(directory: &Path, wanted: &Wanted) -> Result<Vec<Choice>, Erro
         return Err(Error::Separate(uuids.join(" and ")));
     }
     let is_jetson =
-        |uuid: &String| bare(uuid) == uuid || Path::new("/etc/nv_tegra_release").exists();
+        |uuid: &String| bare_uuid(uuid) == uuid || Path::new("/etc/nv_tegra_release").exists();
     let mut choices = Vec::new();
     for (pipe_directory, uuids) in &daemons {
         let all = served.values().filter(|path| path == pipe_directory).count();
@@ -132,8 +132,9 @@ fn uuid_of(
         None if is_index => by_index(name),
         None => Some(name.into()),
     };
-    let beginning = beginning.map(|text| bare(&text.to_uppercase()).to_lowercase());
-    let fits = |uuid: &&String| beginning.as_ref().is_some_and(|text| bare(uuid).starts_with(text));
+    let beginning = beginning.map(|text| bare_uuid(&text.to_uppercase()).to_lowercase());
+    let fits =
+        |uuid: &&String| beginning.as_ref().is_some_and(|text| bare_uuid(uuid).starts_with(text));
     match served.keys().filter(fits).collect::<Vec<_>>()[..] {
         [uuid] => Ok(uuid.clone()),
         _ => {
@@ -156,16 +157,6 @@ fn uuid_of_node(minor: &str) -> Option<String> {
         let uuid = field("GPU UUID:").filter(|uuid| is_uuid(uuid))?;
         (field("Device Minor:")? == minor).then(|| uuid.into())
     })
-}
-
-/// An Orin's UUID has no prefix.
-fn bare(uuid: &str) -> &str {
-    uuid.strip_prefix("GPU-").or(uuid.strip_prefix("MIG-")).unwrap_or(uuid)
-}
-
-fn is_uuid(name: &str) -> bool {
-    let digits = bare(name);
-    digits.len() == BARE_UUID_LENGTH && digits.chars().all(|c| c == '-' || c.is_ascii_hexdigit())
 }
 
 #[cfg(test)]
@@ -232,7 +223,7 @@ pub mod tests {
 
     #[test]
     fn an_orin_and_a_mig_device_are_asked_for_as_the_toolkit_wants() {
-        let (orin, mig) = (bare(UUIDS[0]), UUIDS[1].replace("GPU", "MIG"));
+        let (orin, mig) = (bare_uuid(UUIDS[0]), UUIDS[1].replace("GPU", "MIG"));
         for (uuid, index, asked) in [(orin, "0", "0"), (&mig, "0:1", &mig)] {
             let host = tempfile::tempdir().unwrap();
             fs::create_dir(host.path().join(uuid)).unwrap();

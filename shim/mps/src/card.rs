@@ -65,13 +65,15 @@ impl Card {
     }
 }
 
-/// An Orin's has no prefix.
+/// Whether this is the whole UUID of a GPU or of a MIG instance.
 pub fn is_uuid(text: &str) -> bool {
-    let is_digits = |text: &str| text.chars().all(|it| it == '-' || it.is_ascii_hexdigit());
-    match text.strip_prefix("GPU-").or(text.strip_prefix("MIG-")) {
-        Some(digits) => is_digits(digits),
-        None => text.len() == BARE_UUID_LENGTH && is_digits(text),
-    }
+    let digits = bare_uuid(text);
+    digits.len() == BARE_UUID_LENGTH && digits.chars().all(|it| it == '-' || it.is_ascii_hexdigit())
+}
+
+/// A UUID, or the start of one, without its prefix. An Orin's never has one.
+pub fn bare_uuid(uuid: &str) -> &str {
+    uuid.strip_prefix("GPU-").or(uuid.strip_prefix("MIG-")).unwrap_or(uuid)
 }
 
 pub(crate) fn is_mig(gpu: &Gpu) -> bool {

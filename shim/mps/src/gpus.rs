@@ -241,15 +241,19 @@ mod tests {
 
     #[test]
     fn mig_instances_take_their_gpu_s_place() {
-        let list = "GPU 0: A100 (UUID: GPU-a0)
-              MIG 1c.3g.20gb  Device  0: (UUID: MIG-b0)
-              MIG 3g.20gb     Device  1: (UUID: MIG-b1)
-            GPU 1: A100 (UUID: GPU-a1)";
-        let cards = cards("0, GPU-a0, A100, 580.1\n1, GPU-a1, A100, 580.1", list);
+        let [a0, a1, b0, b1] = ["a0", "a1", "b0", "b1"]
+            .map(|start| format!("{start}000000-1111-5222-8333-444455556666"));
+        let list = format!(
+            "GPU 0: A100 (UUID: GPU-{a0})
+              MIG 1c.3g.20gb  Device  0: (UUID: MIG-{b0})
+              MIG 3g.20gb     Device  1: (UUID: MIG-{b1})
+            GPU 1: A100 (UUID: GPU-{a1})"
+        );
+        let cards = cards(&format!("0, GPU-{a0}, A100, 580.1\n1, GPU-{a1}, A100, 580.1"), &list);
         assert_eq!(cards.iter().map(Card::alias).collect::<Vec<_>>(), ["0:0", "0:1", "1"]);
         assert_eq!(cards.iter().map(Card::client_slots).collect::<Vec<_>>(), [12, 36, 48]);
-        for name in ["0:1", "mig-b1", "b1"] {
-            assert_eq!(find(&cards, name).unwrap().uuid.0, "MIG-b1", "{name}");
+        for name in ["0:1", "mig-b1", &b1] {
+            assert_eq!(find(&cards, name).unwrap().uuid.0, format!("MIG-{b1}"), "{name}");
         }
         let inventory = Inventory { cards, lost: Vec::new() };
         let count = |value: &str| groups(&inventory, &[value.into()]).ok().map(|it| it.0.len());
