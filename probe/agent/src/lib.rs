@@ -14,6 +14,7 @@ mod heartbeat;
 mod link;
 mod orders;
 mod park;
+mod route;
 mod state;
 mod sys;
 mod threads;
@@ -41,8 +42,9 @@ fn start() {
         let has_started = start_threads(driver).is_ok();
         let _ = mask.thread_set_mask();
         if has_started {
-            orders::await_welcome();
+            route::settle();
         }
+        route::open_driver();
     }
     if let Some(library) = env::var_os(NEXT_INJECTION_VARIABLE) {
         sys::hooks::inject(&library);

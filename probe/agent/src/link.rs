@@ -84,8 +84,11 @@ impl Link {
         };
         match order {
             order if session().is_some() => Ok(order),
-            Some(Order::Welcome { key, timing }) if key == self.key => {
+            Some(Order::Welcome { key, timing, settled_pipe_directory }) if key == self.key => {
                 AGENT.timing.get_or_init(|| timing);
+                if let Some(value) = settled_pipe_directory {
+                    AGENT.settled_pipe_directory.get_or_init(|| value);
+                }
                 AGENT.session.fetch_add(1, SeqCst);
                 Ok(None)
             }

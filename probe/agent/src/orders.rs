@@ -10,7 +10,7 @@ use mps_shim_protocol::{Order, Report};
 use crate::link::{self, Link};
 use crate::state::AGENT;
 use crate::sys::{descriptor, signal};
-use crate::{drain, park};
+use crate::{drain, park, route};
 
 /// How soon we notice that the workload has closed our socket.
 const IDLE_POLL: Duration = Duration::from_millis(250);
@@ -18,7 +18,9 @@ const IDLE_POLL: Duration = Duration::from_millis(250);
 const ARMED_POLL: Duration = Duration::from_millis(1);
 /// How long past the stop's deadline a parked process waits for a supervisor that may have died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(5);
-const WELCOME_PATIENCE: Duration = Duration::from_millis(500);
+/// A process that waits for admission cannot leave `cuInit` to act on its stop signal. Its handlers
+/// and its other threads get this long.
+const QUEUED_GRACE: Duration = Duration::from_millis(500);
 /// For the workload to print its own error.
 const FAULT_GRACE: Duration = Duration::from_millis(500);
 const LAST_WORDS: &[u8] =
@@ -27,22 +29,24 @@ const LAST_WORDS: &[u8] =
 static ARMED: AtomicI32 = AtomicI32::new(0);
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
 
-/// A supervisor that has not heard of us sends its stop signal unarmed, which must not strike in
-/// the handshake that `cuInit` is about to begin.
-pub fn await_welcome() {
-    let began = Instant::now();
-    while !AGENT.is_answered.load(SeqCst) && began.elapsed() < WELCOME_PATIENCE {
-        sleep(Duration::from_micros(100));
-    }
-}
-
 pub fn serve(mut link: Option<Link>) {
+    let mut stop_began: Option<Instant> = None;
     while CAUGHT.load(SeqCst) == 0 {
-        AGENT.is_answered.fetch_or(link.is_none() || link::session().is_some(), SeqCst);
-        let patience = if ARMED.load(SeqCst) != 0 { ARMED_POLL } else { IDLE_POLL };
+        AGENT.is_alone.store(link.is_none(), SeqCst);
+        let stopping_in_queue = stop_began.filter(|_| route::awaits_admission());
+        if stopping_in_queue.is_some_and(|began| began.elapsed() > QUEUED_GRACE) {
+            drain_and_die(libc::SIGTERM);
+        }
+        let is_urgent = ARMED.load(SeqCst) != 0 || stopping_in_queue.is_some();
+        let patience = if is_urgent { ARMED_POLL } else { IDLE_POLL };
         match link.as_ref().map(|link| link.receive(patience)) {
-            Some(Ok(Some(Order::Arm { signal }))) => arm(signal),
+            Some(Ok(Some(Order::Arm { signal }))) => {
+                stop_began = Some(Instant::now());
+                arm(signal);
+            }
             Some(Ok(Some(Order::Drain))) => drain_and_await_kill(),
+            Some(Ok(Some(Order::AwaitAdmission))) => route::note_queued(),
+            Some(Ok(Some(Order::Proceed { pipe_directory }))) => route::note_answer(pipe_directory),
             Some(Ok(_)) => {}
             Some(Err(link::Lost)) => link = None,
             None if AGENT.is_poisoned.load(SeqCst) => leave_poisoned(),

@@ -1,5 +1,6 @@
 //! What the agent's threads share. It has no lock, since a parked thread could be holding one.
 
+use std::ffi::OsString;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
 
@@ -16,7 +17,8 @@ pub static AGENT: Agent = Agent {
     escrow: GuardedSocket::empty(),
     link: GuardedSocket::empty(),
     session: AtomicU32::new(0),
-    is_answered: AtomicBool::new(false),
+    is_alone: AtomicBool::new(false),
+    settled_pipe_directory: OnceLock::new(),
     timing: OnceLock::new(),
 };
 
@@ -36,7 +38,10 @@ pub struct Agent {
     pub link: GuardedSocket,
     /// Counts connections, and is odd while the peer has proven to be our supervisor.
     pub session: AtomicU32,
-    pub is_answered: AtomicBool,
+    /// There is no supervisor, or there is none any more.
+    pub is_alone: AtomicBool,
+    /// From the welcome.
+    pub settled_pipe_directory: OnceLock<OsString>,
     pub timing: OnceLock<Timing>,
 }
 

@@ -10,7 +10,7 @@ use crate::barrier::{self, Ticket};
 use crate::heartbeat::Heartbeat;
 use crate::state::AGENT;
 use crate::sys::current_contexts;
-use crate::{escrow, exit, link, park};
+use crate::{escrow, exit, link, park, route};
 
 const TICK: Duration = Duration::from_millis(20);
 
@@ -32,6 +32,7 @@ struct Watch {
 }
 
 pub fn run(driver: Driver, memory_limit: Option<String>) {
+    route::await_open_driver();
     // Returns with the workload's own call, when the UVM descriptors are open and no context exists.
     let _ = driver.init();
     let mut watch = Watch {
@@ -184,6 +185,7 @@ impl Watch {
             return;
         }
         if told.is_none() {
+            route::repeat_question();
             let uvm = escrow::uvm_descriptors();
             if !uvm.is_ok_and(|uvm| link::send_with(&Report::Descriptors, &uvm)) {
                 link::send(&Report::Limitation(NO_HOLD.into()));

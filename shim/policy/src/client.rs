@@ -122,6 +122,7 @@ impl Client {
             }
             Report::Leaving { drained: false, .. } => self.left_work = true,
             Report::Descriptors
+            | Report::Destination(_)
             | Report::MemoryLimit { .. }
             | Report::Armed
             | Report::Parked

@@ -25,6 +25,8 @@ pub enum Event {
     StopCommand,
     /// From the host's daemon, with its reason.
     StopDirective(String),
+    /// A client has named a GPU that refuses this tenant, or that did not admit it in time.
+    NotAdmitted(String),
     /// The host's daemon knows that this tenant did not cause its fault.
     Innocent,
     Reaped {
@@ -93,6 +95,7 @@ pub enum Cause {
     Signal(i32),
     Command,
     Directive(String),
+    NotAdmitted,
     MainEnded,
     Fault(Code),
     Unprotected,
@@ -100,8 +103,9 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Whether the stop was ordered from outside, so that no restart may follow it.
     pub(crate) fn is_request(&self) -> bool {
-        matches!(self, Self::Signal(_) | Self::Command | Self::Directive(_))
+        matches!(self, Self::Signal(_) | Self::Command | Self::Directive(_) | Self::NotAdmitted)
     }
 }
 
@@ -111,6 +115,7 @@ impl fmt::Display for Cause {
             Self::Signal(signal) => write!(f, "received {}", signal_name(*signal)),
             Self::Command => f.write_str("asked by mps-shim stop"),
             Self::Directive(reason) => f.write_str(reason),
+            Self::NotAdmitted => f.write_str("a client was not admitted to its GPU"),
             Self::MainEnded => f.write_str("the main process ended"),
             Self::Fault(code) => write!(f, "{} with {code}", code.event()),
             Self::Unprotected => f.write_str("a client is unprotected"),
@@ -134,6 +139,7 @@ pub enum Note {
     NoRoom(Pid),
     PartialScan,
     OutsideMps(Pid),
+    NotAdmitted(String),
     Limitation {
         pid: Pid,
         text: String,

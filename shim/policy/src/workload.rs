@@ -78,6 +78,12 @@ impl Workload {
             Event::Signal(signal) => turn.signal(self.main.pid()?, signal),
             Event::StopCommand => return Some(Cause::Command),
             Event::StopDirective(reason) => return Some(Cause::Directive(reason)),
+            Event::NotAdmitted(_) if is_stopping => {}
+            Event::NotAdmitted(reason) => {
+                turn.note(Note::NotAdmitted(reason));
+                self.verdict = Some(Exit::MpsUnavailable);
+                return Some(Cause::NotAdmitted);
+            }
             Event::Innocent => self.is_innocent = true,
             Event::Reaped { pid, exit } if self.main == Main::Alive(pid) => {
                 self.main = Main::Ended(exit);

@@ -19,8 +19,10 @@ mod server;
 pub mod survey;
 pub mod thread_percentage;
 mod visible_devices;
+pub mod wait;
 
 pub use pipe::{PipeDirectory, VARIABLE as PIPE_VARIABLE};
+pub use visible_devices::hides_all_gpus;
 
 /// A variable's value, unless it is blank: templates give an unset value as an empty one.
 pub fn setting(name: &str) -> Option<String> {

@@ -2,13 +2,14 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
 use mps_shim_mps::DEFAULT_DIRECTORIES;
 use mps_shim_mps::greeting::{self, Greeting, SOCKET};
+use mps_shim_protocol::host;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, Uid, eaccess};
 
@@ -40,13 +41,32 @@ impl PipeDirectory {
         Self { path: live.unwrap_or(DEFAULT_DIRECTORIES[0]).into(), named: false }
     }
 
-    /// Where to look for the host's daemon, with no knock on any socket.
+    /// Where to look for the host's daemon. It connects to nothing.
     pub fn named_or_default() -> PathBuf {
-        setting(VARIABLE).and(env::var_os(VARIABLE)).unwrap_or(DEFAULT_DIRECTORIES[0].into()).into()
+        setting(VARIABLE).and(env::var_os(VARIABLE)).map_or_else(Self::default_path, Into::into)
+    }
+
+    /// The one of the driver's defaults that belongs to the host's daemon, or else the usual one.
+    pub fn default_path() -> PathBuf {
+        let ours = DEFAULT_DIRECTORIES.into_iter().find(|it| Self::belongs_to_daemon(it.as_ref()));
+        ours.unwrap_or(DEFAULT_DIRECTORIES[0]).into()
+    }
+
+    /// Whether `mps-shim daemon` serves this directory, or has left a server or orders in it.
+    /// NVIDIA's own control daemon makes `control` a socket, and ours makes it a link.
+    pub fn belongs_to_daemon(path: &Path) -> bool {
+        let kind = |name| path.join(name).symlink_metadata().ok().map(|found| found.file_type());
+        kind(host::SOCKET).is_some_and(|kind| kind.is_socket())
+            || kind(host::STANDING_ORDERS).is_some()
+            || kind(SOCKET).is_some_and(|kind| kind.is_symlink())
+    }
+
+    pub fn at(path: PathBuf) -> Self {
+        Self { path, named: true }
     }
 
     pub fn of_cell(directory: &str) -> Self {
-        Self { path: Self::named_or_default().join(directory), named: true }
+        Self::at(Self::named_or_default().join(directory))
     }
 
     /// What points a client here, unless this is the driver's default.
@@ -55,7 +75,7 @@ impl PipeDirectory {
     }
 
     /// Docker makes a directory for a mount whose source is missing, and the daemon replaces that.
-    pub(super) fn removed(&self) -> Option<Check> {
+    pub fn removed(&self) -> Option<Check> {
         fs::metadata(&self.path).is_ok_and(|found| found.nlink() == 0).then(|| {
             Id::PipeDirectory.fail(
                 Lasting,
@@ -83,22 +103,25 @@ impl PipeDirectory {
         eaccess(&self.path.join(SOCKET), AccessFlags::W_OK) == Err(Errno::EACCES)
     }
 
-    /// What can be told without connecting. Permission is for the probe to judge, as its own user.
-    pub(super) fn inspect(&self) -> Check {
-        let (id, path, socket) = (Id::PipeDirectory, &self.path, self.path.join(SOCKET));
-        let length = socket.as_os_str().len();
-        if length > LONGEST_SOCKET_PATH {
-            return id.fail(
+    pub fn too_long(&self) -> Option<Check> {
+        let (path, length) = (&self.path, self.path.join(SOCKET).as_os_str().len());
+        (length > LONGEST_SOCKET_PATH).then(|| {
+            Id::PipeDirectory.fail(
                 WrongSettings,
                 format!(
                     "the pipe directory {path:?} is too long: its socket's path has {length} \
                      bytes, and at most {LONGEST_SOCKET_PATH} fit"
                 ),
                 format!("mount it at a shorter path, and set {VARIABLE} to that"),
-            );
-        }
-        if let Some(removed) = self.removed() {
-            return removed;
+            )
+        })
+    }
+
+    /// What can be told without connecting. Permission is for the probe to judge, as its own user.
+    pub(super) fn inspect(&self) -> Check {
+        let (id, path, socket) = (Id::PipeDirectory, &self.path, self.path.join(SOCKET));
+        if let Some(failure) = self.too_long().or_else(|| self.removed()) {
+            return failure;
         }
         let origin = if self.named { "" } else { " (the default, as no variable names another)" };
         let fix = format!(

@@ -14,13 +14,14 @@ pub(super) fn value() -> Option<String> {
     env::var_os(VARIABLE).map(|value| value.to_string_lossy().into_owned())
 }
 
-/// The usual ways of asking for no GPU. Any other value that names none may be a mistake.
 pub(super) fn hides_all() -> bool {
-    value().map(|value| value.trim().trim_matches(['"', '\'']).to_ascii_lowercase()).is_some_and(
-        |value| {
-            value.starts_with('-') || ["", "none", "void", "nodevfiles"].contains(&value.as_str())
-        },
-    )
+    value().as_deref().is_some_and(hides_all_gpus)
+}
+
+/// The usual ways of asking for no GPU. Any other value that names none may be a mistake.
+pub fn hides_all_gpus(value: &str) -> bool {
+    let value = value.trim().trim_matches(['"', '\'']).to_ascii_lowercase();
+    value.starts_with('-') || ["", "none", "void", "nodevfiles"].contains(&value.as_str())
 }
 
 pub(super) fn list(gpus: &[SeenGpu]) -> String {

@@ -14,7 +14,9 @@ pub mod status;
 pub use code::Code;
 pub use departure::Departure;
 pub use frame::{FrameError, MAX_FRAME, decode, encode};
-pub use message::{ClientState, Escrow, Gpu, Obstacle, Order, Report, Timing};
+pub use message::{
+    ClientState, Destination, Escrow, Gpu, LONGEST_PIPE_DIRECTORY, Obstacle, Order, Report, Timing,
+};
 
 /// The driver loads the library that this variable names into every process that calls `cuInit`.
 pub const INJECTION_VARIABLE: &str = "CUDA_INJECTION64_PATH";

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::fmt;
 use std::time::Duration;
 
@@ -5,12 +6,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::Code;
 
+/// In bytes. A path this long still fits in a frame, and is far longer than the driver can use.
+pub const LONGEST_PIPE_DIRECTORY: usize = 900;
+
 /// From the supervisor to an agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Order {
     /// The first message. An agent says nothing until it has seen the right key.
-    Welcome { key: String, timing: Timing },
+    Welcome {
+        key: String,
+        timing: Timing,
+        /// With this `CUDA_MPS_PIPE_DIRECTORY`, empty for none, a process need not send its
+        /// [`Report::Destination`].
+        settled_pipe_directory: Option<OsString>,
+    },
+    /// The host's daemon is being asked about the destination, which may take long.
+    AwaitAdmission,
+    /// The answer to a destination: go on into `cuInit`, with this directory if one is given.
+    Proceed { pipe_directory: Option<OsString> },
     /// This signal is coming: if it would kill the process outright, drain first.
     Arm { signal: i32 },
     /// Park the process for good and wait for its GPU work.
@@ -30,6 +44,9 @@ pub struct Timing {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Report {
+    /// The process waits at the start of `cuInit` for an [`Order::Proceed`]. A repeat says where
+    /// a client went that has been answered already.
+    Destination(Destination),
     /// Sent after the welcome and on each change.
     State(ClientState),
     /// Carries the process's UVM descriptors, for the supervisor to hold past a crash.
@@ -57,6 +74,15 @@ pub enum Report {
         drained: bool,
         of_signal: bool,
     },
+}
+
+/// Where a process's environment is about to take it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Destination {
+    /// Its pipe directory as an absolute path, or `None` for the driver's default.
+    pub directory: Option<OsString>,
+    /// The beginning of its `CUDA_VISIBLE_DEVICES`.
+    pub visible_devices: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

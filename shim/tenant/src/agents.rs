@@ -28,7 +28,8 @@ const DESCRIPTORS_A_CLIENT: u64 = 4;
 const SPARE_DESCRIPTORS: u64 = 16;
 
 pub struct Agents {
-    welcome: Order,
+    key: String,
+    timing: Timing,
     links: BTreeMap<ClientId, Link>,
     most_links: u64,
     admitted: u64,
@@ -44,8 +45,8 @@ impl Agents {
         spawn_local(accept_all(packet::watched(listener)?, inputs));
         let key = sockets::unguessable();
         let variable = format!("{name}:{key}");
-        let (welcome, most_links) = (Order::Welcome { key, timing }, free / DESCRIPTORS_A_CLIENT);
-        Ok((Self { welcome, links: BTreeMap::new(), most_links, admitted: 0 }, variable))
+        let most_links = free / DESCRIPTORS_A_CLIENT;
+        Ok((Self { key, timing, links: BTreeMap::new(), most_links, admitted: 0 }, variable))
     }
 
     /// Welcomes the tenant's own processes, and hangs up on any other.
@@ -57,7 +58,11 @@ impl Agents {
         };
         let process = Process::with_pidfd(pid.as_raw()).ok();
         let link = Link::new(client, (pid, entry), Some(socket), process, tenant.inputs.clone());
-        link.tell(&self.welcome);
+        link.tell(&Order::Welcome {
+            key: self.key.clone(),
+            timing: self.timing,
+            settled_pipe_directory: tenant.routes.settled_value(),
+        });
         self.links.insert(client, link);
         tracing::debug!(pid = pid.as_raw(), "an agent connected");
         Some(Event::Linked { client, pid, command: entry.command() })

@@ -16,6 +16,7 @@ pub mod notify;
 mod processes;
 mod reap;
 mod registration;
+mod routes;
 pub mod settings;
 mod setup;
 mod signals;

@@ -10,7 +10,7 @@ use mps_shim_linux::packet::{self, Packet};
 use mps_shim_linux::process::Process;
 use mps_shim_policy::{ClientId, Event};
 use mps_shim_preflight::memory_limit;
-use mps_shim_protocol::{MAX_FRAME, Order, Report, decode, encode};
+use mps_shim_protocol::{Destination, MAX_FRAME, Order, Report, decode, encode};
 use nix::sys::socket::{MsgFlags, send};
 use nix::unistd::Pid;
 use tokio::io::unix::AsyncFd;
@@ -18,6 +18,8 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use crate::entry::Entry;
 use crate::input::{Input, Inputs};
+use crate::messages;
+use crate::registration::Registration;
 use crate::tenant::Tenant;
 
 /// More than a socket can queue, so that a sender that never pauses cannot hold up the loop.
@@ -33,6 +35,8 @@ pub struct Link {
     process: Option<Rc<Process>>,
     is_open: bool,
     watcher: JoinHandle<()>,
+    /// With the daemon whose directory it has named, and the task that waits for admission there.
+    route: Option<(Registration, JoinHandle<()>)>,
     /// While these are open the client's GPU page tables stay, dead or alive.
     held: Arc<[OwnedFd]>,
 }
@@ -47,7 +51,8 @@ impl Link {
     ) -> Self {
         let (socket, process) = (socket.map(Rc::new), process.map(Rc::new));
         let watcher = spawn_local(watch(id, socket.clone(), process.clone(), inputs));
-        Self { pid, id, entry, socket, process, is_open: true, watcher, held: Arc::default() }
+        let (route, held) = Default::default();
+        Self { pid, id, entry, socket, process, is_open: true, watcher, route, held }
     }
 
     pub fn is_open(&self) -> bool {
@@ -61,14 +66,37 @@ impl Link {
     pub fn hold(&mut self, uvm: Vec<OwnedFd>, tenant: &Tenant) {
         self.held = uvm.into();
         let process = self.process.as_ref().map(Rc::downgrade).unwrap_or_default();
-        tenant.registration.attached(self.pid, process, Arc::downgrade(&self.held));
+        let registration = self.route.as_ref().map_or(&tenant.routes.own, |(it, _)| it);
+        registration.attached(self.pid, process, Arc::downgrade(&self.held));
     }
 
-    /// An order that does not arrive goes unanswered, and the policy has a deadline for that.
     pub fn tell(&self, order: &Order) {
-        if let (Some(socket), Ok(packet)) = (&self.socket, encode(order, &mut [0; MAX_FRAME])) {
-            let _ = send(socket.as_raw_fd(), packet, MsgFlags::MSG_NOSIGNAL);
+        tell(self.socket.as_deref(), order);
+    }
+
+    /// Answers a client that waits at the start of `cuInit`.
+    fn direct(&mut self, destination: &Destination, tenant: &Tenant) {
+        if self.route.is_some() {
+            return;
         }
+        let Some(route) = tenant.routes.find(destination) else {
+            return self.tell(&Order::Proceed { pipe_directory: None });
+        };
+        self.tell(&Order::AwaitAdmission);
+        let (pid, socket, inputs) = (self.pid, self.socket.clone(), tenant.inputs.clone());
+        let registration = route.registration.clone();
+        let waiting = spawn_local(async move {
+            match route.follow().await {
+                Ok(pipe_directory) => {
+                    pipe_directory.as_ref().inspect(|it| messages::redirected(pid, it.as_ref()));
+                    tell(socket.as_deref(), &Order::Proceed { pipe_directory });
+                }
+                Err(failure) => {
+                    drop(inputs.send(Input::Event(Event::NotAdmitted(failure.message))))
+                }
+            }
+        });
+        self.route = Some((registration, waiting));
     }
 
     /// All that has happened since the last call.
@@ -111,6 +139,7 @@ impl Link {
         match report {
             Report::Descriptors if packet.lost_descriptors => return Some(Event::NoRoom(self.pid)),
             Report::Descriptors => self.hold(packet.descriptors, tenant),
+            Report::Destination(ref destination) => self.direct(destination, tenant),
             Report::Beat { latency } => tenant.beat_seconds.observe(latency.as_secs_f64()),
             Report::MemoryLimit { ref text, ref gpus } => {
                 if let Some(reason) = memory_limit::complaint(text.as_deref(), gpus) {
@@ -125,10 +154,18 @@ impl Link {
 
     pub fn release(self) {
         self.watcher.abort();
+        self.route.inspect(|(_, waiting)| waiting.abort());
         // The last close tears the page tables down, which can wait for the driver.
         // With no room for a thread, they are closed right here.
         let held = self.held;
         let _ = std::thread::Builder::new().spawn(move || drop(held));
+    }
+}
+
+/// An order that does not arrive goes unanswered, and the policy has a deadline for that.
+fn tell(socket: Option<&AsyncFd<OwnedFd>>, order: &Order) {
+    if let (Some(socket), Ok(packet)) = (socket, encode(order, &mut [0; MAX_FRAME])) {
+        let _ = send(socket.as_raw_fd(), packet, MsgFlags::MSG_NOSIGNAL);
     }
 }
 

@@ -1,10 +1,12 @@
 //! The supervisor's words to the operator.
 
+use std::path::Path;
 use std::time::Duration;
 
 use mps_shim_console::values::{Brief, signal_name};
 use mps_shim_policy::{Cause, Note, Rules};
 use mps_shim_protocol::host::{Blame, Directive};
+use nix::errno::Errno;
 use nix::unistd::Pid;
 use tracing::{debug, error, info, warn};
 
@@ -41,6 +43,27 @@ pub fn from_daemon(directive: &Directive) {
     }
 }
 
+pub fn isolated(reason: &str) {
+    warn!(reason, "this tenant is isolated, and runs on an MPS server of its own");
+}
+
+pub fn daemon_unreachable(directory: &Path, errno: Errno) {
+    warn!(
+        ?directory,
+        "cannot connect to the host's daemon ({}), so only its standing orders apply; check the \
+         permissions of its socket, and the limit on open files",
+        errno.desc()
+    );
+}
+
+pub fn redirected(pid: Pid, directory: &Path) {
+    info!(
+        pid = pid.as_raw(),
+        ?directory,
+        "client named another server than this tenant was granted, and is sent to the right one"
+    );
+}
+
 pub fn may_not_signal(pid: Pid, signal: i32) {
     error!(
         pid = pid.as_raw(),
@@ -70,6 +93,7 @@ pub fn write(note: Note) {
             pid = pid.as_raw(),
             "client is outside MPS, where no limit applies; run mps-shim doctor with its environment"
         ),
+        Note::NotAdmitted(reason) => error!("a client cannot use the GPU that it named: {reason}"),
         Note::Limitation { pid, text } => {
             warn!(pid = pid.as_raw(), reason = text, "client is only partly covered")
         }

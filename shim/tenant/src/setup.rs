@@ -16,7 +16,7 @@ use nix::unistd::getpid;
 use tokio::sync::mpsc::unbounded_channel;
 
 use super::agents::Agents;
-use super::registration::Registration;
+use super::routes::Routes;
 use super::supervisor::{Supervisor, accept_unprotected};
 use super::tenant::Tenant;
 use super::{identity, messages, metrics, notify, signals};
@@ -58,7 +58,8 @@ pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
         .chain(own_variables.map(|(name, value)| (name.into(), value.into())))
         .collect();
 
-    let registration = Registration::new(identity::hello(&settings, timing.stop), inputs.clone());
+    let hello = identity::hello(&settings, timing.stop);
+    let routes = Routes::new(hello, settings.start_timeout, inputs.clone());
     let on_unprotected = rules.on_unprotected;
     let tenant = Rc::new(Tenant {
         machine: RefCell::new(Machine::new(rules)),
@@ -70,7 +71,7 @@ pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
         waits_for_ready: settings.wait_for_ready,
         command: command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
         launcher: RefCell::new(Launcher { user: settings.user, variables }),
-        registration,
+        routes,
     });
     if let Err(failure) = socket::serve(tenant.clone(), tenant.name.as_deref(), settings.user) {
         tracing::warn!(

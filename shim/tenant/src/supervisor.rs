@@ -114,7 +114,7 @@ impl Supervisor {
                 Action::Release(client) => self.agents.release(client),
                 Action::Log(note) => {
                     notify::pass_upward(&note, &self.tenant);
-                    self.tenant.registration.pass_on(&note);
+                    self.tenant.routes.pass_on(&note);
                     messages::write(note);
                 }
                 Action::Restart { after } => {
@@ -134,7 +134,7 @@ impl Supervisor {
             if !after.is_zero() {
                 sleep(after).await;
             }
-            let _ = tenant.inputs.send(Input::GateDone(gate.pass(&tenant.registration).await));
+            let _ = tenant.inputs.send(Input::GateDone(gate.pass(&tenant.routes.own).await));
         });
         self.at_gate.replace(passing).inspect(JoinHandle::abort);
     }
@@ -142,8 +142,12 @@ impl Supervisor {
     fn start(&mut self, passed: Passed) -> Result<Event, Failure> {
         self.at_gate = None;
         let mut launcher = self.tenant.launcher.borrow_mut();
-        launcher.choose_cell(passed.cell_directory.as_deref());
-        self.tenant.registration.running(passed.cell_directory);
+        launcher.choose_cell(passed.grant.as_ref().and_then(|it| it.cell_directory.as_deref()));
+        self.tenant.routes.withdraw_from_others();
+        match passed.grant {
+            Some(grant) => self.tenant.routes.own.running(grant.cell_directory),
+            None => self.tenant.routes.own.withdraw(),
+        }
         if passed.mps_required {
             // Under `auto`, a restart must not slip past a daemon that has died meanwhile.
             self.gate.mode = MpsMode::Require;

@@ -16,7 +16,7 @@ use prometheus_client::registry::Registry;
 use super::input::{Input, Inputs};
 use crate::metrics::Metrics;
 use crate::processes::Processes;
-use crate::registration::Registration;
+use crate::routes::Routes;
 use crate::spawn::Launcher;
 
 pub struct Tenant {
@@ -29,7 +29,7 @@ pub struct Tenant {
     pub waits_for_ready: bool,
     pub command: Vec<String>,
     pub launcher: RefCell<Launcher>,
-    pub registration: Registration,
+    pub routes: Routes,
 }
 
 impl Tenant {

@@ -4,7 +4,7 @@ use mps_shim_tests::{Gpu, Signal, children, eventually, is_alive, needs_simulato
 
 use super::{Host, assert_computes};
 
-fn kill_daemon(host: &Host) {
+pub(super) fn kill_daemon(host: &Host) {
     host.daemon.signal(Signal::SIGKILL);
     host.daemon.wait();
 }
@@ -14,6 +14,18 @@ fn a_tenant_that_starts_meanwhile_registers_with_the_next_daemon() {
     let (_kept, mut host) = Host::keeping(Gpu::setup(), "--gpu 0");
     kill_daemon(&host);
     let tenant = host.computing("--name early");
+    host.start_again("--gpu 0");
+    host.tenant_once("early", |it| it["shim"] == true);
+    host.order("gpu evacuate 0");
+    assert_eq!(tenant.wait(), 143);
+}
+
+#[test]
+fn so_does_one_that_has_no_client_yet() {
+    let (_kept, mut host) = Host::keeping(Gpu::setup(), "--gpu 0");
+    kill_daemon(&host);
+    let tenant = host.run("--name early", "idle");
+    tenant.expect_stdout("idle");
     host.start_again("--gpu 0");
     host.tenant_once("early", |it| it["shim"] == true);
     host.order("gpu evacuate 0");

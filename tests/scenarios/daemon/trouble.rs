@@ -73,7 +73,9 @@ fn mps_never_waits_for_a_stopped_daemon_whose_pause_is_no_miss() {
     for _ in 0..120 {
         assert!(host.attach("0", host.gpu.tenant("init")).finish().stdout.contains("mps=true"));
     }
-    let newcomer = host.computing("--name patient");
+    let newcomer = host.run("--name patient --start-timeout 10m", "neighbour");
+    newcomer.expect("does not answer");
+    assert_computes(&worker);
     host.daemon.signal(Signal::SIGCONT);
     host.tenant_once("patient", |it| it["clients"][0]["covered"] == true);
     assert_eq!(host.reaches("ready")["pid"], first);

@@ -4,6 +4,7 @@
 pub mod current_contexts;
 pub mod descriptor;
 pub mod directory;
+pub mod environment;
 pub mod futex;
 pub mod hooks;
 pub mod origin;

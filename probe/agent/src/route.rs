@@ -1,0 +1,102 @@
+//! Lets the supervisor choose the MPS server, before the driver connects to one.
+//!
+//! A start-up script may have changed the pipe directory since the shim was admitted. The process
+//! then waits here, inside `cuInit`, until the supervisor has an admission for the new one.
+
+use std::ffi::OsString;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+use std::{env, path};
+
+use mps_shim_protocol::{Destination, LONGEST_PIPE_DIRECTORY, Report};
+
+use crate::link;
+use crate::state::AGENT;
+use crate::sys::{descriptor, environment, signal};
+
+const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+/// For a supervisor that says nothing at all. One that waits for admission says so, and has a timeout.
+const PATIENCE: Duration = Duration::from_secs(5);
+const FIRST_PAUSE: Duration = Duration::from_micros(100);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// Enough to tell whether the list hides every GPU.
+const VISIBLE_DEVICES_CHARACTERS: usize = 40;
+const LAST_WORDS: &[u8] =
+    b"mps-shim: killing this process: its supervisor has gone while it waited for admission\n";
+
+static QUESTION: OnceLock<Report> = OnceLock::new();
+static IS_QUEUED: AtomicBool = AtomicBool::new(false);
+static ANSWER: OnceLock<Option<OsString>> = OnceLock::new();
+static SETTLED: OnceLock<()> = OnceLock::new();
+
+/// Also waits for the welcome. A supervisor that has not heard of this process sends its stop
+/// signal unarmed, which must not strike in the handshake that `cuInit` is about to begin.
+pub fn settle() {
+    let (began, mut pause, mut asked_on) = (Instant::now(), FIRST_PAUSE, None);
+    while ANSWER.get().is_none() {
+        if AGENT.is_alone.load(SeqCst) {
+            if IS_QUEUED.load(SeqCst) {
+                descriptor::complain(LAST_WORDS);
+                signal::die_of(libc::SIGKILL);
+            }
+            return;
+        }
+        if !IS_QUEUED.load(SeqCst) && began.elapsed() > PATIENCE {
+            return;
+        }
+        // The workload may close our socket, and each new connection must be asked again.
+        let session = link::session();
+        if session.is_some() && session != asked_on {
+            let Some(destination) = destination() else { return };
+            asked_on = session.filter(|_| link::send(QUESTION.get_or_init(|| destination)));
+        }
+        sleep(pause);
+        pause = (began.elapsed() / 8).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+    }
+    if let Some(Some(directory)) = ANSWER.get() {
+        environment::set(PIPE_VARIABLE, directory);
+    }
+}
+
+/// `None` if there is nothing to ask.
+fn destination() -> Option<Report> {
+    let value = env::var_os(PIPE_VARIABLE).unwrap_or_default();
+    if AGENT.settled_pipe_directory.get() == Some(&value) {
+        return None;
+    }
+    let directory = path::absolute(value).ok().map(OsString::from);
+    let visible_devices = env::var_os("CUDA_VISIBLE_DEVICES")
+        .map(|list| list.to_string_lossy().chars().take(VISIBLE_DEVICES_CHARACTERS).collect());
+    let fits = directory.as_ref().is_none_or(|it| it.len() <= LONGEST_PIPE_DIRECTORY);
+    fits.then_some(Report::Destination(Destination { directory, visible_devices }))
+}
+
+pub fn note_queued() {
+    IS_QUEUED.store(true, SeqCst);
+}
+
+pub fn note_answer(directory: Option<OsString>) {
+    ANSWER.get_or_init(|| directory);
+}
+
+pub fn awaits_admission() -> bool {
+    IS_QUEUED.load(SeqCst) && ANSWER.get().is_none()
+}
+
+/// Tells a new connection which daemon is to hear of this client.
+pub fn repeat_question() {
+    if let Some(question) = QUESTION.get() {
+        link::send(question);
+    }
+}
+
+/// From now on the agent may call the driver, which then reads the environment.
+pub fn open_driver() {
+    SETTLED.get_or_init(|| ());
+}
+
+pub fn await_open_driver() {
+    SETTLED.wait();
+}

@@ -1,0 +1,252 @@
+//! The tenant's registration with the host's daemon in one pipe directory. It outlasts each
+//! connection, and tells the next daemon what the last one knew.
+
+mod admission;
+mod connection;
+mod standing;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::rc::{self, Rc};
+use std::sync::Weak;
+use std::time::Duration;
+
+use mps_shim_console::values::printable;
+use mps_shim_linux::process::Process;
+use mps_shim_policy::{Event, Note};
+use mps_shim_preflight::PipeDirectory;
+use mps_shim_protocol::host::{Blame, Directive, Hello, Notice};
+use nix::unistd::Pid;
+use tokio::sync::Mutex;
+use tokio::task::spawn_local;
+use tokio::time::sleep;
+
+use self::connection::{Connection, DialError};
+use self::standing::PastAnswers;
+use crate::input::{Input, Inputs};
+use crate::messages;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub struct Registration(Rc<Shared>);
+
+struct Shared {
+    directory: PathBuf,
+    hello: Hello,
+    inputs: Inputs,
+    connection: RefCell<Option<Rc<Connection>>>,
+    phase: RefCell<Phase>,
+    past: RefCell<PastAnswers>,
+    clients: RefCell<BTreeMap<Pid, Client>>,
+    /// Held by the client that asks for admission. The others then find it given.
+    asking: Mutex<()>,
+    is_introducing: Cell<bool>,
+    is_redialing: Cell<bool>,
+    has_warned_of_socket: Cell<bool>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Phase {
+    /// The tenant has no business here, and keeps no connection.
+    Idle,
+    /// It asks for admission. Only the asker dials, so that no answer goes unheard.
+    Starting,
+    /// With the directory of its cell.
+    Admitted(Option<String>),
+    /// A client attached that never asked. The daemon is told of it, and can stop the tenant.
+    Unannounced,
+}
+
+struct Client {
+    process: rc::Weak<Process>,
+    uvm: Weak<[OwnedFd]>,
+    is_introduced: bool,
+}
+
+impl Registration {
+    pub fn new(directory: PathBuf, hello: Hello, inputs: Inputs) -> Self {
+        Self(Rc::new(Shared {
+            directory,
+            hello,
+            inputs,
+            connection: RefCell::default(),
+            phase: Phase::Idle.into(),
+            past: RefCell::default(),
+            clients: RefCell::default(),
+            asking: Mutex::default(),
+            is_introducing: Cell::default(),
+            is_redialing: Cell::default(),
+            has_warned_of_socket: Cell::default(),
+        }))
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.0.directory
+    }
+
+    /// The pipe directory to which its clients belong, once it has been admitted.
+    pub fn granted(&self) -> Option<PathBuf> {
+        match &*self.0.phase.borrow() {
+            Phase::Admitted(Some(cell)) => Some(self.0.directory.join(cell)),
+            Phase::Admitted(None) => Some(self.0.directory.clone()),
+            _ => None,
+        }
+    }
+
+    /// The workload has been admitted, and starts now.
+    pub fn running(&self, cell: Option<String>) {
+        self.0.phase.replace(Phase::Admitted(cell.clone()));
+        self.send(&Notice::Running { directory: cell });
+        self.await_next_daemon();
+    }
+
+    /// Gives up its admission, or its place in the queue.
+    pub fn withdraw(&self) {
+        self.0.phase.replace(Phase::Idle);
+        self.0.connection.take().inspect(|connection| connection.hang_up());
+    }
+
+    pub fn attached(&self, pid: Pid, process: rc::Weak<Process>, uvm: Weak<[OwnedFd]>) {
+        self.0.clients.borrow_mut().insert(pid, Client { process, uvm, is_introduced: false });
+        if *self.0.phase.borrow() == Phase::Idle {
+            self.0.phase.replace(Phase::Unannounced);
+        }
+        // The directory may have shown no sign of a daemon when the workload started.
+        if self.running_notice().is_some() && self.connect().is_err() {
+            self.await_next_daemon();
+        }
+        self.introduce_clients();
+    }
+
+    pub fn pass_on(&self, note: &Note) {
+        let number = |pid: Pid| pid.as_raw() as u64;
+        match *note {
+            Note::Fault { pid, code } if self.0.clients.borrow().contains_key(&pid) => {
+                self.send(&Notice::Faulted { client: number(pid), code })
+            }
+            Note::Departed { pid, kind, .. } => {
+                let client = self.0.clients.borrow_mut().remove(&pid);
+                if client.is_some_and(|client| client.is_introduced) {
+                    self.send(&Notice::Departed { client: number(pid), how: kind });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn running_notice(&self) -> Option<Notice> {
+        match &*self.0.phase.borrow() {
+            Phase::Idle | Phase::Starting => None,
+            Phase::Admitted(cell) => Some(Notice::Running { directory: cell.clone() }),
+            Phase::Unannounced => Some(Notice::Running { directory: None }),
+        }
+    }
+
+    fn connection(&self) -> Option<Rc<Connection>> {
+        self.0.connection.borrow().clone()
+    }
+
+    /// The connection that there is, or else a new one.
+    fn connect(&self) -> Result<Rc<Connection>, DialError> {
+        if let Some(connection) = self.connection() {
+            return Ok(connection);
+        }
+        let connection = Rc::new(Connection::dial(&self.0.directory)?);
+        let mut greeting =
+            [Notice::Hello(self.0.hello.clone())].into_iter().chain(self.running_notice());
+        if !greeting.all(|notice| connection.send(&notice, &[])) {
+            return Err(DialError::Busy);
+        }
+        self.0.connection.replace(Some(connection.clone()));
+        self.0.clients.borrow_mut().values_mut().for_each(|client| client.is_introduced = false);
+        self.introduce_clients();
+        spawn_local(self.clone().listen(connection.clone()));
+        Ok(connection)
+    }
+
+    async fn listen(self, connection: Rc<Connection>) {
+        connection.listen(|directive| self.obey(directive)).await;
+        let lost = self.0.connection.borrow_mut().take_if(|it| Rc::ptr_eq(it, &connection));
+        if lost.is_some() {
+            tracing::debug!("lost the link to the host's daemon");
+            spawn_local(self.redial());
+        }
+    }
+
+    /// Under anybody else's control daemon nothing is tried, so that the shim stays asleep.
+    fn await_next_daemon(&self) {
+        let has_met_one = self.0.past.borrow().has_any;
+        if self.connection().is_none()
+            && (has_met_one || PipeDirectory::belongs_to_daemon(&self.0.directory))
+        {
+            spawn_local(self.clone().redial());
+        }
+    }
+
+    async fn redial(self) {
+        if self.0.is_redialing.replace(true) {
+            return;
+        }
+        sleep(LONGEST_PAUSE).await;
+        while self.running_notice().is_some() && self.connect().is_err() {
+            sleep(LONGEST_PAUSE).await;
+        }
+        self.0.is_redialing.set(false);
+    }
+
+    fn obey(&self, directive: Directive) {
+        messages::from_daemon(&directive);
+        let event = match directive {
+            Directive::Stop { reason } => Event::StopDirective(printable(&reason)),
+            Directive::Blame(Blame::Tenant(_)) | Directive::ServerEnding { .. } => Event::Innocent,
+            Directive::Blame(Blame::You | Blame::Unknown) | Directive::Admission(_) => return,
+        };
+        let _ = self.0.inputs.send(Input::Event(event));
+    }
+
+    /// Descriptors in the queue of a stopped daemon would pin their clients' memory for as long as
+    /// it is stopped. So they go only to one that has read everything before them.
+    fn introduce_clients(&self) {
+        if self.introduce_next() && !self.0.is_introducing.replace(true) {
+            let this = self.clone();
+            spawn_local(async move {
+                let mut pause = FIRST_PAUSE;
+                while this.introduce_next() {
+                    sleep(pause).await;
+                    pause = (pause + pause / 4).min(LONGEST_PAUSE);
+                }
+                this.0.is_introducing.set(false);
+            });
+        }
+    }
+
+    /// Gives whether any client is left to introduce.
+    fn introduce_next(&self) -> bool {
+        let Some(connection) = self.connection() else { return false };
+        let mut clients = self.0.clients.borrow_mut();
+        clients.retain(|_, client| client.uvm.strong_count() > 0);
+        let mut waiting = clients.iter_mut().filter(|(_, client)| !client.is_introduced);
+        if !connection.has_unread()
+            && let Some((pid, client)) = waiting.next()
+        {
+            client.is_introduced = true;
+            if let Some((process, uvm)) = client.process.upgrade().zip(client.uvm.upgrade()) {
+                let all: Vec<_> =
+                    process.pidfd().into_iter().chain(&*uvm).map(AsRawFd::as_raw_fd).collect();
+                connection.send(&Notice::Attached { client: pid.as_raw() as u64 }, &all);
+            }
+        }
+        waiting.next().is_some()
+    }
+
+    /// A notice for which the daemon has no room is lost. It finds deaths and faults by itself too.
+    fn send(&self, notice: &Notice) {
+        if let Some(connection) = self.connection() {
+            connection.send(notice, &[]);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Sends each client to the server that its tenant was granted, whichever pipe directory the
+//! workload's own scripts have named for it.
+
+use std::cell::RefCell;
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use mps_shim_console::exit::{Exit, Failure};
+use mps_shim_console::values::Limit;
+use mps_shim_policy::Note;
+use mps_shim_preflight::{PIPE_VARIABLE, PipeDirectory, hides_all_gpus};
+use mps_shim_protocol::host::Hello;
+use mps_shim_protocol::{Destination, LONGEST_PIPE_DIRECTORY};
+
+use crate::input::Inputs;
+use crate::registration::Registration;
+
+pub struct Routes {
+    /// In the pipe directory that the shim was given.
+    pub own: Registration,
+    /// In those of other GPUs, which clients have named.
+    others: RefCell<Vec<Registration>>,
+    hello: Hello,
+    inputs: Inputs,
+    timeout: Option<Limit>,
+}
+
+/// The way of one client that is about to use a directory of the host's daemon.
+pub struct Route {
+    pub registration: Registration,
+    named: PathBuf,
+    timeout: Option<Limit>,
+}
+
+impl Routes {
+    pub fn new(hello: Hello, timeout: Option<Limit>, inputs: Inputs) -> Self {
+        let own =
+            Registration::new(PipeDirectory::named_or_default(), hello.clone(), inputs.clone());
+        Self { own, others: RefCell::default(), hello, inputs, timeout }
+    }
+
+    /// The value of the pipe variable with which a client need not ask. It is empty for none.
+    pub fn settled_value(&self) -> Option<OsString> {
+        let own = self.own.directory();
+        let value = match self.own.granted() {
+            Some(cell) if cell != own => cell.into(),
+            // The gate was skipped, and yet a script may make the GPUs visible again.
+            None if PipeDirectory::belongs_to_daemon(own) => return None,
+            _ => std::env::var_os(PIPE_VARIABLE).unwrap_or_default(),
+        };
+        // A relative path means something else after a `cd`.
+        let is_fixed = value.is_empty() || Path::new(&value).is_absolute();
+        (is_fixed && value.len() <= LONGEST_PIPE_DIRECTORY).then_some(value)
+    }
+
+    /// `None` for a client that is to be left alone: it wants no GPU, or somebody else's MPS.
+    pub fn find(&self, destination: &Destination) -> Option<Route> {
+        if destination.visible_devices.as_deref().is_some_and(hides_all_gpus) {
+            return None;
+        }
+        let named =
+            destination.directory.clone().map_or_else(PipeDirectory::default_path, Into::into);
+        // A cell's directory, and a single server's, lie directly below the GPU's.
+        let parent = named.canonicalize().unwrap_or_else(|_| named.clone()).parent()?.into();
+        let mut candidates = [parent, named.clone()].into_iter();
+        let directory = candidates.find(|it: &PathBuf| PipeDirectory::belongs_to_daemon(it))?;
+        Some(Route { registration: self.registration_in(directory), named, timeout: self.timeout })
+    }
+
+    fn registration_in(&self, directory: PathBuf) -> Registration {
+        let mut others = self.others.borrow_mut();
+        let is_there = |it: &&Registration| is_same(it.directory(), &directory);
+        if let Some(known) = others.iter().chain([&self.own]).find(is_there) {
+            return known.clone();
+        }
+        let new = Registration::new(directory, self.hello.clone(), self.inputs.clone());
+        others.push(new.clone());
+        new
+    }
+
+    /// An admission lasts for one run of the workload.
+    pub fn withdraw_from_others(&self) {
+        self.others.borrow().iter().for_each(Registration::withdraw);
+    }
+
+    pub fn pass_on(&self, note: &Note) {
+        [&self.own].into_iter().chain(&*self.others.borrow()).for_each(|it| it.pass_on(note));
+    }
+}
+
+impl Route {
+    /// Waits for admission. Gives the client's new pipe directory, unless it has the right one.
+    pub async fn follow(&self) -> Result<Option<OsString>, Failure> {
+        let granted = self.registration.admit_client(self.timeout).await?;
+        if is_same(&granted, &self.named) {
+            return Ok(None);
+        }
+        let granted = PipeDirectory::at(std::path::absolute(granted)?);
+        match granted.too_long() {
+            // The driver would run it outside MPS, and say nothing.
+            Some(check) => Err(Failure::new(Exit::MpsUnavailable, check)),
+            None => Ok(Some(granted.path.into())),
+        }
+    }
+}
+
+/// However links and mounts spell them.
+fn is_same(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    one == other || identity(one).is_some_and(|it| Some(it) == identity(other))
+}
