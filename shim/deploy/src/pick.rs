@@ -1,34 +1,18 @@
-//! Picks the open GPU with the most free memory, and spreads tenants that start together.
+//! Asks the host's daemon for a lease on one of the GPUs that a container could have.
 
-use std::cmp::Reverse;
-use std::fs::File;
-use std::io::{Seek, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
-use std::{env, fs};
 
+use mps_shim_console::exit::Exit;
 use mps_shim_mps::greeting::is_listening;
-use mps_shim_protocol::status::host::{Card, Listing};
-use serde::{Deserialize, Serialize};
-use tokio::process::Command;
-use tokio::time::{sleep, timeout};
+use mps_shim_protocol::Gpu;
+use mps_shim_protocol::host::{STANDING_ORDERS, StandingOrders};
+use mps_shim_protocol::operator::{Picked, Request};
+use mps_shim_serve::operator::Daemon;
 
 use crate::daemons::{Choice, Error};
+use crate::note;
 use crate::wanted::Wanted;
-use crate::{note, tool};
-
-const PS_LIMIT: Duration = Duration::from_secs(10);
-const LOCK_LIMIT: Duration = Duration::from_secs(5);
-/// How long a container may take to show among its GPU's tenants, and then to take its memory.
-const STARTING: Duration = Duration::from_secs(10);
-const LOADING: Duration = Duration::from_secs(60);
-
-#[derive(Serialize, Deserialize)]
-struct Pick {
-    uuid: String,
-    at: SystemTime,
-}
 
 pub async fn pick(
     directory: &Path,
@@ -38,70 +22,40 @@ pub async fn pick(
     if choices.len() == 1 {
         return Ok(choices.remove(0));
     }
-    let gpus = listed(directory).await;
-    let find = |uuid: &String| gpus.iter().find(|gpu| gpu.uuid == *uuid);
-    let is_open = |uuid| find(uuid).is_some_and(|gpu| ["ready", "busy"].contains(&&*gpu.state));
-    // The last release's daemon lists nothing, and a directory outlives its daemon.
-    let open = choices.iter().filter(|choice| match gpus.is_empty() {
-        true => is_listening(&choice.pipe_directory),
-        false => choice.uuids.iter().all(is_open),
-    });
-
-    let mut record = open_record(directory).await;
-    let mut picks: Vec<Pick> =
-        record.as_ref().and_then(|file| serde_json::from_reader(file).ok()).unwrap_or_default();
-    picks.retain(|pick| pick.at.elapsed().is_ok_and(|age| age < LOADING));
-    let crowding = |uuid: &String| crowding(uuid, find(uuid), &picks);
-    let Some(choice) = open.min_by_key(|choice| choice.uuids.iter().map(crowding).max()) else {
-        let states: Vec<_> =
-            gpus.iter().map(|gpu| format!("{} is {}", gpu.uuid, gpu.state)).collect();
-        return Err(match states.is_empty() {
-            true => Error::Empty(directory.into()),
-            false => Error::NoneOpen(states.join(", ")),
-        });
-    };
-    picks
-        .extend(choice.uuids.iter().map(|uuid| Pick { uuid: uuid.clone(), at: SystemTime::now() }));
-    if let (Some(file), Ok(text)) = (&mut record, serde_json::to_vec(&picks)) {
-        let _ = file.set_len(0).and(file.rewind()).and(file.write_all(&text));
-    }
-    let why = if wanted.count.is_none() { ", as a container can join only one daemon" } else { "" };
-    note(format_args!("picked {}{why}", describe(directory, choice)));
-    Ok(choice.clone())
-}
-
-/// Least is best. Tenants whose memory may not show yet will share what is free.
-fn crowding(uuid: &str, gpu: Option<&Card>, picks: &[Pick]) -> (Reverse<u64>, usize) {
-    let bytes = |gpu: &Card| gpu.memory_total_bytes?.checked_sub(gpu.memory_used_bytes?);
-    let tenants = gpu.map_or(0, |gpu| gpu.tenants.len());
-    let (starting, loading): (Vec<_>, Vec<_>) = picks
-        .iter()
-        .filter(|pick| pick.uuid == uuid)
-        .partition(|pick| pick.at.elapsed().is_ok_and(|age| age < STARTING));
-    let newcomers = starting.len() + loading.len().min(tenants);
-    (Reverse(gpu.and_then(bytes).unwrap_or(0) / (1 + newcomers as u64)), tenants + starting.len())
-}
-
-async fn listed(directory: &Path) -> Vec<Card> {
-    let mut ps = Command::new("/proc/self/exe");
-    ps.arg0("mps-shim").args(["ps", "--json", "--directory"]).arg(directory);
-    let output = tool::output(&mut ps, PS_LIMIT).await.ok();
-    let listing = output.and_then(|output| serde_json::from_slice::<Listing>(&output.stdout).ok());
-    listing.map(|listing| listing.gpus).unwrap_or_default()
-}
-
-/// The record of recent picks, locked. A user who may not write to the daemon's has their own.
-async fn open_record(directory: &Path) -> Option<File> {
-    let own = env::temp_dir().join(format!("mps-shim-picks-{}", nix::unistd::geteuid()));
-    let mut options = File::options();
-    options.read(true).write(true).create(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-    let file = options.open(directory.join("picks")).or_else(|_| options.open(own)).ok()?;
-    let lock = async {
-        while file.try_lock().is_err() {
-            sleep(Duration::from_millis(2)).await;
+    let daemon = Daemon::at(directory.into());
+    let gpus = |choice: &Choice| choice.uuids.iter().cloned().map(Gpu).collect();
+    let choice = match daemon.ask(&Request::Pick(choices.iter().map(gpus).collect())).await {
+        Ok(Picked::Leased(position)) => choices.into_iter().nth(position),
+        Ok(Picked::NoneOpen(states)) => return Err(Error::NoneOpen(states)),
+        Err(refusal) if refusal.exit == Exit::WrongSettings => {
+            fastrand::choice(listed_as_open(&daemon, choices).await?)
         }
+        // Its servers may have outlived it.
+        Err(_) => fastrand::choice(Vec::from_iter(choices.into_iter().filter(is_left_open))),
     };
-    timeout(LOCK_LIMIT, lock).await.ok().map(|()| file)
+    let choice = choice.ok_or_else(|| Error::Empty(directory.into()))?;
+    let why = if wanted.count.is_none() { ", as a container can join only one daemon" } else { "" };
+    note(format_args!("picked {}{why}", describe(directory, &choice)));
+    Ok(choice)
+}
+
+/// For the daemon of an earlier release, which gives no leases.
+async fn listed_as_open(daemon: &Daemon, mut choices: Vec<Choice>) -> Result<Vec<Choice>, Error> {
+    let cards = daemon.list().await.map(|listing| listing.gpus).unwrap_or_default();
+    let open = cards.iter().filter(|card| ["ready", "busy"].contains(&card.state.as_str()));
+    choices.retain(|it| it.uuids.iter().all(|uuid| open.clone().any(|card| card.uuid == *uuid)));
+    if choices.is_empty() && !cards.is_empty() {
+        let states = cards.iter().map(|card| format!("{} is {}", card.uuid, card.state));
+        return Err(Error::NoneOpen(states.collect::<Vec<_>>().join(", ")));
+    }
+    Ok(choices)
+}
+
+/// Whether the last daemon left a server there, and no cordon.
+fn is_left_open(choice: &Choice) -> bool {
+    let orders = fs::read(choice.pipe_directory.join(STANDING_ORDERS)).unwrap_or_default();
+    let orders: StandingOrders = serde_json::from_slice(&orders).unwrap_or_default();
+    is_listening(&choice.pipe_directory) && orders.cordon.is_none()
 }
 
 fn describe(directory: &Path, choice: &Choice) -> String {

@@ -9,7 +9,7 @@ use mps_shim_mps::abilities::Abilities;
 use mps_shim_mps::gpus::{self, Card};
 use mps_shim_mps::tool::ToolError;
 use mps_shim_protocol::status::Status;
-use mps_shim_protocol::status::daemon::{ControlDaemon, Phase, Snapshot, Stop};
+use mps_shim_protocol::status::daemon::{Phase, Snapshot, Stop};
 use mps_shim_serve::{Subject, http, socket};
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -53,15 +53,22 @@ pub async fn serve(options: Options) -> Outcome {
 }
 
 async fn prepare(options: &Options) -> Result<Rc<Host>, Failure> {
-    let inventory = gpus::Inventory { cards: gpus::list().await?, lost: Vec::new() };
-    let (groups, _) = gpus::groups(&inventory, &options.gpu)?;
+    let (groups, lost) = gpus::groups(&gpus::inventory().await?, &options.gpu)?;
+    if let ([], [card, ..]) = (&groups[..], &lost[..]) {
+        let message = format!(
+            "no GPU can be served, as GPU {} is lost ({}); see the kernel's log",
+            card.index, card.cause
+        );
+        return Err(Failure::new(Exit::MpsUnavailable, message));
+    }
     let Abilities { protocol, multi_user, complaint } =
         Abilities::find().await.map_err(ToolError::unavailable)?;
     let blind_spots: BTreeSet<_> = groups.iter().flatten().filter_map(Card::blind_spots).collect();
     complaint.into_iter().chain(blind_spots).for_each(|warning| tracing::warn!("{warning}"));
     let host =
-        Host::new(&options.directory, groups, Rules { multi_user, protocol, ..options.rules })
-            .await?;
+        Host::new(&options.directory, groups, Rules { multi_user, protocol, ..options.rules });
+    let host = host.await?;
+    spawn_local(host.clone().await_lost_cards(lost, options.gpu.clone()));
     if !multi_user {
         tracing::warn!(
             "each server takes clients of one uid only; sharing among uids needs root and a driver with multi-user MPS"
@@ -95,15 +102,12 @@ impl Subject for Daemon {
     }
 
     fn ready(&self) -> Result<(), String> {
-        self.host.mend();
         let machine = self.host.machine();
         if machine.stop_deadline().is_some() {
             return Err("the daemon is stopping".into());
         }
-        let describe =
-            |it: ControlDaemon| format!("the control daemon of {} is {}", it.gpus[0], it.state);
-        let troubled = machine.control_daemons().into_iter().filter(|it| !it.state.is_healthy());
-        troubled.map(describe).reduce(|all, one| format!("{all}; {one}")).map_or(Ok(()), Err)
+        let troubles = machine.troubles();
+        if troubles.is_empty() { Ok(()) } else { Err(troubles.join("; ")) }
     }
 
     fn metrics(&self, registry: &mut Registry) {

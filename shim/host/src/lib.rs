@@ -9,8 +9,8 @@ mod daemon;
 mod effects;
 mod machine;
 mod metrics;
-pub mod operator;
 mod options;
+pub mod tables;
 
 pub use daemon::serve;
 pub use options::Options;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mps_shim_protocol::status::daemon::State;
-use mps_shim_protocol::status::host::Card;
+use mps_shim_protocol::status::host::{BlindTo, Card, Culprit};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -26,6 +26,16 @@ impl Metrics<'_> {
         move |labels, value| _ = family.get_or_create(&labels).inc_by(value as i64)
     }
 
+    /// A gauge that keeps the largest of the values for the same labels, rather than their sum.
+    fn peak(&mut self, name: &str, help: &str) -> impl Fn(Labels, u64) + use<> {
+        let family = Family::<Labels, Gauge>::default();
+        self.0.register(name, help, family.clone());
+        move |labels, value| {
+            let gauge = family.get_or_create(&labels);
+            gauge.set(gauge.get().max(value as i64));
+        }
+    }
+
     fn counter(&mut self, name: &str, help: &str) -> impl Fn(Labels, u64) + use<> {
         let family = Family::<Labels, Counter>::default();
         self.0.register(name, help, family.clone());
@@ -40,15 +50,23 @@ macro_rules! labels {
 pub fn register(machine: &Machine, now: Time, registry: &mut Registry) {
     let metrics = &mut Metrics(registry.sub_registry_with_prefix("mps_shim_daemon"));
     control_daemons(machine, metrics);
-    let listing = machine.listing(now);
+    let mut listing = machine.listing(now);
+    let lost = listing.gpus.extract_if(.., |card| card.uuid.is_empty()).count();
+    let unlisted =
+        metrics.gauge("unlisted_gpus", "GPUs that have been lost since before the start");
+    unlisted(Vec::new(), lost as u64);
     cards(&listing.gpus, metrics);
     tenants(&listing.gpus, metrics);
+    culprits(&listing.culprits, metrics);
+}
 
+/// The label is the bare name, so the Compose projects that share one share its series.
+fn culprits(culprits: &[Culprit], metrics: &mut Metrics<'_>) {
     let faults = metrics.counter("tenant_faults", "Faults for which the tenant was blamed");
-    let last = metrics.gauge("tenant_last_fault_timestamp_seconds", "When it was last blamed");
+    let last = metrics.peak("tenant_last_fault_timestamp_seconds", "When it was last blamed");
     let restricted =
-        metrics.gauge("tenant_restricted", "1 for a tenant that is isolated or refused");
-    for culprit in &listing.culprits {
+        metrics.peak("tenant_restricted", "1 for a tenant that is isolated or refused");
+    for culprit in culprits {
         faults(labels!(tenant = culprit.name), culprit.faults_blamed);
         if let (Some(gpu), Some(time)) = (&culprit.last_fault_gpu, culprit.last_fault_unix_seconds)
         {
@@ -109,6 +127,15 @@ fn cards(cards: &[Card], metrics: &mut Metrics<'_>) {
         let clients = it.tenants.iter().flat_map(|tenant| &tenant.clients);
         Some(clients.filter(|client| !client.covered).count() as u64)
     });
+    let blind = metrics.gauge("blind", "1 for what the daemon can't see of the GPU now");
+    for card in cards {
+        for to in BlindTo::iter().filter(|&to| to != BlindTo::Unknown) {
+            blind(
+                labels!(gpu = card.uuid, to = to),
+                card.blind.iter().any(|it| it.to == to).into(),
+            );
+        }
+    }
 }
 
 fn tenants(cards: &[Card], metrics: &mut Metrics<'_>) {

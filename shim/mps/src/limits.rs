@@ -11,6 +11,20 @@ pub struct Defaults {
     pub thread_percentage: Option<f64>,
 }
 
+impl Defaults {
+    /// Whether this command to a control daemon would set one of these limits to something else.
+    pub fn are_changed_by(&self, command: &str) -> bool {
+        let mut words = command.split_whitespace();
+        let (Some(verb), Some(value)) = (words.next(), words.last()) else { return false };
+        let is_other_size = |ours| mebibytes(value) != Ok(ours);
+        let is_other_share = |ours| thread_percentage(value) != Ok(ours);
+        verb.starts_with("set_")
+            && ((verb.ends_with("_mem_limit") && self.memory_limit.is_some_and(is_other_size))
+                || (verb.ends_with("_percentage")
+                    && self.thread_percentage.is_some_and(is_other_share)))
+    }
+}
+
 fn mebibytes(text: &str) -> Result<u64, String> {
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -55,6 +69,19 @@ mod tests {
         }
         for text in ["", "2048", "0G", "-1G", "0=2G", "2K", "infG", "99T", "2G\nquit"] {
             assert!(mebibytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_another_value_for_a_limit_of_ours_is_a_change() {
+        let limits = Defaults { memory_limit: Some(2048), thread_percentage: None };
+        for (command, is_change) in [
+            ("set_device_pinned_mem_limit 77 0 40G", true),
+            ("set_default_device_pinned_mem_limit 0 2048M", false),
+            ("get_device_pinned_mem_limit 77 0", false),
+            ("set_default_active_thread_percentage 50", false),
+        ] {
+            assert_eq!(limits.are_changed_by(command), is_change, "{command}");
         }
     }
 

@@ -5,8 +5,9 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::unistd::{Whence, lseek};
@@ -16,20 +17,50 @@ const CHUNK: usize = 16 << 10;
 pub struct LogFile {
     file: File,
     read: u64,
-    discarded: u64,
+    /// The byte before `read`. If the file has another there, or none, it has been truncated.
+    last_byte: u8,
 }
 
 impl LogFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
-        let end = file.metadata()?.len();
-        let read = lseek(&file, 0, Whence::SeekData).map_or(end, |start| start as u64);
-        Ok(Self { file, read, discarded: 0 })
+    /// The file must be open for reading and appending.
+    pub fn new(file: File) -> io::Result<Self> {
+        let found = file.metadata()?;
+        if !found.is_file() {
+            return Err(io::Error::other("it is no regular file"));
+        }
+        let read = lseek(&file, 0, Whence::SeekData).map_or(found.len(), |start| start as u64);
+        Ok(Self { file, read, last_byte: 0 })
+    }
+
+    /// The file that a running control daemon writes to, even if it has been renamed or deleted.
+    pub fn of_process(pid: i32) -> io::Result<Self> {
+        Self::new(File::options().read(true).append(true).open(format!("/proc/{pid}/fd/1"))?)
+    }
+
+    /// A path that leads to this very file, for a watch.
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
 
     /// For the control daemon's output.
     pub fn writer(&self) -> io::Result<File> {
         self.file.try_clone()
+    }
+
+    /// Goes back to the start if somebody has emptied the file, as logrotate does, and says so.
+    pub fn rewind_if_truncated(&mut self) -> bool {
+        let is_truncated = self.is_truncated();
+        if is_truncated {
+            (self.read, self.last_byte) = (0, 0);
+        }
+        is_truncated
+    }
+
+    fn is_truncated(&self) -> bool {
+        let mut byte = [0];
+        let Some(offset) = self.read.checked_sub(1) else { return false };
+        let length = self.file.read_at(&mut byte, offset);
+        length.is_ok_and(|length| length == 0 || byte != [self.last_byte])
     }
 
     /// Gives each whole line that has come since the last call.
@@ -40,16 +71,18 @@ impl LogFile {
             let Some(end) = whole.or((length == CHUNK).then_some(CHUNK - 1)) else { return };
             let text = String::from_utf8_lossy(&chunk[..=end]);
             text.lines().map(|line| line.trim_start_matches('\0')).for_each(&mut on_line);
-            self.read += end as u64 + 1;
+            (self.read, self.last_byte) = (self.read + end as u64 + 1, chunk[end]);
         }
     }
 
     /// Call it once the lines that were read can no longer be needed after a crash.
     pub fn discard(&mut self) {
-        if self.discarded < self.read {
-            let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-            let _ = fallocate(&self.file, hole, 0, self.read as i64);
-            self.discarded = self.read;
+        let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        if self.last_byte != 0
+            && !self.is_truncated()
+            && fallocate(&self.file, hole, 0, self.read as i64).is_ok()
+        {
+            self.last_byte = 0;
         }
     }
 }
@@ -61,6 +94,25 @@ mod tests {
 
     use super::*;
 
+    fn open(place: &tempfile::NamedTempFile) -> LogFile {
+        LogFile::new(File::options().read(true).append(true).open(place).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_truncation_is_noticed_even_if_the_file_has_grown_again() {
+        for new in ["", "a line that is longer than the old one\n"] {
+            let place = tempfile::NamedTempFile::new().unwrap();
+            let mut log = open(&place);
+            writeln!(log.writer().unwrap(), "old").unwrap();
+            lines(&mut log);
+            log.discard();
+            assert!(!log.rewind_if_truncated());
+            std::fs::write(&place, new).unwrap();
+            assert!(log.rewind_if_truncated());
+            assert_eq!(lines(&mut log), Vec::from_iter(new.lines()));
+        }
+    }
+
     fn lines(log: &mut LogFile) -> Vec<String> {
         let mut lines = Vec::new();
         log.read(|line| lines.push(line.into()));
@@ -70,13 +122,13 @@ mod tests {
     #[test]
     fn a_later_reader_gets_what_was_not_discarded_and_the_rest_takes_no_room() {
         let place = tempfile::NamedTempFile::new().unwrap();
-        let mut log = LogFile::open(place.path()).unwrap();
+        let mut log = open(&place);
         let mut writer = log.writer().unwrap();
         write!(writer, "{}hal", "an old line\n".repeat(100_000)).unwrap();
         assert_eq!(lines(&mut log).len(), 100_000);
         log.discard();
         assert!(writer.metadata().unwrap().blocks() * 512 < 100_000);
         write!(writer, "f\nnew\n").unwrap();
-        assert_eq!(lines(&mut LogFile::open(place.path()).unwrap()), ["half", "new"]);
+        assert_eq!(lines(&mut open(&place)), ["half", "new"]);
     }
 }

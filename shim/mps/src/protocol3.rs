@@ -11,7 +11,8 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-pub(crate) const SERVER: &str = "mps";
+/// The name of our one server, and of the directory with its clients' socket.
+pub const SERVER: &str = "mps";
 pub(crate) const CSV: &str = "--format=csv,noheader";
 const LOGS: &str = "logs";
 

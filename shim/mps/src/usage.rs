@@ -39,7 +39,7 @@ pub enum ReadError {
 }
 
 impl Usage {
-    pub(crate) fn without_figures(gpu: Gpu) -> Self {
+    pub fn without_figures(gpu: Gpu) -> Self {
         Self {
             gpu,
             used_bytes: None,

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Gpu;
+
 /// The daemon's stream socket, beside the pipe directories and so outside what a tenant mounts.
 pub const SOCKET: &str = "operator";
 
@@ -14,6 +16,17 @@ pub enum Request {
     History,
     /// Answered with `null` once it is stored. Its effects may take longer.
     Order(Order),
+    /// Asks for a lease on one of these sets of GPUs. Answered with a [`Picked`].
+    Pick(Vec<Vec<Gpu>>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Picked {
+    /// The position of the choice.
+    Leased(usize),
+    /// Gives each GPU's state.
+    NoneOpen(String),
 }
 
 /// A GPU is given by its whole UUID, and a tenant by its name.
@@ -26,6 +39,17 @@ pub enum Order {
     Replace(String),
     Isolate(String),
     Release(String),
+}
+
+impl Order {
+    pub fn gpu(&self) -> Option<&str> {
+        match self {
+            Self::Cordon(gpu) | Self::Uncordon(gpu) | Self::Evacuate(gpu) | Self::Replace(gpu) => {
+                Some(gpu)
+            }
+            Self::Isolate(_) | Self::Release(_) => None,
+        }
+    }
 }
 
 /// `Err` is a refusal, with its reason.

@@ -6,6 +6,7 @@
 pub mod connections;
 pub mod http;
 pub mod notify;
+pub mod operator;
 pub mod socket;
 pub mod text;
 

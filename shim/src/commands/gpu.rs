@@ -2,10 +2,11 @@ use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_console::values::{duration, printable};
-use mps_shim_host::operator::Daemon;
 use mps_shim_mps::gpus;
 use mps_shim_protocol::operator::Order;
-use mps_shim_protocol::status::host::{Card, Client, Cordon, Listing, Tenant};
+use mps_shim_protocol::status::daemon::State;
+use mps_shim_protocol::status::host::{Card, Client, Cordon, Listing, Tenant, qualified};
+use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::text::listed;
 use tokio::time::sleep;
 
@@ -57,37 +58,63 @@ pub fn run(Args { verb, daemon }: Args) -> Outcome {
             Verb::Evacuate { which, .. } => (which, Order::Evacuate),
             Verb::Replace(which) => (which, Order::Replace),
         };
-        let cards = chosen(daemon.list().await?, &which.gpu)?;
-        for card in &cards {
-            daemon.order(order(card.uuid.clone())).await?;
+        // One GPU's trouble must not leave the others without their order.
+        let (mut ordered, mut failures) = (Vec::new(), Vec::new());
+        for card in chosen(daemon.list().await?, &which.gpu)? {
+            match give_order(&daemon, &card, order).await {
+                Ok(()) => ordered.push(card),
+                Err(failure) => failures.push(about(&card, failure)),
+            }
         }
         let (began, mut all_done) = (Instant::now(), true);
-        for card in &cards {
-            all_done &= match verb {
+        for card in &ordered {
+            let is_done = match verb {
                 Verb::Cordon(_) => say(card, "is cordoned").map(|()| true),
                 Verb::Uncordon(_) => open(&daemon, card).await,
                 Verb::Evacuate { timeout, .. } => evacuate(&daemon, card, began, timeout).await,
                 Verb::Replace(_) => replace(&daemon, card).await,
-            }?;
+            };
+            match is_done {
+                Ok(is_done) => all_done &= is_done,
+                Err(failure) => failures.push(about(card, failure)),
+            }
         }
-        Ok(if all_done { Exit::SUCCESS } else { Exit::NEGATIVE })
+        let reported = failures.into_iter().map(Failure::report).reduce(|first, _| first);
+        Ok(reported.unwrap_or(if all_done { Exit::SUCCESS } else { Exit::NEGATIVE }))
     })
+}
+
+async fn give_order(
+    daemon: &Daemon,
+    card: &Card,
+    order: fn(String) -> Order,
+) -> Result<(), Failure> {
+    if card.uuid.is_empty() {
+        let message = "it has been lost since before the daemon's start, so its UUID is unknown; \
+            give the order again once `mps-shim ps` shows one";
+        return Err(Failure::new(Exit::WrongSettings, message));
+    }
+    daemon.order(order(card.uuid.clone())).await
+}
+
+fn about(card: &Card, failure: Failure) -> Failure {
+    Failure::new(failure.exit, format!("GPU {}: {}", card.alias(), failure.message))
 }
 
 fn chosen(listing: Listing, names: &str) -> Result<Vec<Card>, Failure> {
     if names.trim().eq_ignore_ascii_case("all") {
         return Ok(listing.gpus);
     }
-    let uuids = names.split(',').map(|name| Ok(gpus::find(&listing.gpus, name)?.uuid.clone()));
-    let uuids = uuids.collect::<Result<Vec<_>, Failure>>()?;
-    Ok(listing.gpus.into_iter().filter(|card| uuids.contains(&card.uuid)).collect())
+    let aliases = names.split(',').map(|name| Ok(gpus::find(&listing.gpus, name)?.alias()));
+    let aliases = aliases.collect::<Result<Vec<_>, Failure>>()?;
+    Ok(listing.gpus.into_iter().filter(|card| aliases.contains(&card.alias())).collect())
 }
 
 fn say(card: &Card, words: &str) -> Result<(), Failure> {
     print(&format!("GPU {} {}\n", card.alias(), printable(words))).map(drop)
 }
 
-async fn afresh(daemon: &Daemon, card: &Card) -> Result<Card, Failure> {
+async fn list_again(daemon: &Daemon, card: &Card) -> Result<Card, Failure> {
     let gone = || Failure::new(Exit::MpsUnavailable, "the daemon no longer serves that GPU");
     daemon.list().await?.gpus.into_iter().find(|it| it.uuid == card.uuid).ok_or_else(gone)
 }
@@ -100,7 +127,11 @@ fn current_server(card: &Card) -> Option<u32> {
 async fn has_server(daemon: &Daemon, card: &Card, old: Option<u32>) -> Result<bool, Failure> {
     let began = Instant::now();
     loop {
-        let card = afresh(daemon, card).await?;
+        let card = list_again(daemon, card).await?;
+        if [State::Lost, State::NeedsReset].iter().any(|state| card.state == state.to_string()) {
+            let why = card.detail.as_deref().unwrap_or_default();
+            return say(&card, &format!("takes no tenants: {why}")).map(|()| false);
+        }
         if current_server(&card).is_some_and(|current| Some(current) != old) {
             return Ok(true);
         }
@@ -131,9 +162,9 @@ async fn evacuate(
 ) -> Result<bool, Failure> {
     let longest = card.tenants.iter().filter_map(|it| it.stop_timeout_seconds).fold(0.0, f64::max);
     let longest = Duration::try_from_secs_f64(longest).unwrap_or_default();
-    let (mut said, mut last_hope) = (None, Instant::now());
+    let (mut said, mut last_progress) = (None, Instant::now());
     loop {
-        let card = afresh(daemon, card).await?;
+        let card = list_again(daemon, card).await?;
         match (card.cordon, &card.detail) {
             (Some(Cordon::Evacuated), None) => return say(&card, "is free").map(|()| true),
             (Some(Cordon::Evacuated), Some(doubt)) => {
@@ -153,10 +184,10 @@ async fn evacuate(
             said = list;
         }
         if said.is_none() || left.clone().any(|tenant| tenant.shim) {
-            last_hope = Instant::now();
+            last_progress = Instant::now();
         }
-        let is_hopeless = timeout.is_none() && last_hope.elapsed() > STRAGGLER_PATIENCE;
-        if is_hopeless
+        let needs_the_operator = timeout.is_none() && last_progress.elapsed() > STRAGGLER_PATIENCE;
+        if needs_the_operator
             || began.elapsed() >= timeout.unwrap_or(longest.saturating_add(SERVER_PATIENCE))
         {
             let advice =
@@ -168,9 +199,10 @@ async fn evacuate(
 }
 
 fn tenant(tenant: &Tenant) -> String {
+    let name = qualified(&tenant.name, tenant.project.as_deref());
     match listed(tenant.clients.iter().map(process)).filter(|_| !tenant.shim) {
-        Some(clients) => format!("{} (no shim, so stop it yourself: {clients})", tenant.name),
-        None => format!("{} (stopping)", tenant.name),
+        Some(clients) => format!("{name} (no shim, so stop it yourself: {clients})"),
+        None => format!("{name} (stopping)"),
     }
 }
 

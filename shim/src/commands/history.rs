@@ -1,6 +1,7 @@
 use mps_shim_console::exit::{Exit, Outcome};
-use mps_shim_host::operator::{Daemon, tables};
+use mps_shim_host::tables;
 use mps_shim_protocol::operator::Request;
+use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::text;
 
 use super::{block_on, print};

@@ -2,8 +2,9 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
-use mps_shim_host::operator::{Daemon, tables};
+use mps_shim_host::tables;
 use mps_shim_protocol::operator::Request;
+use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::text;
 
 use super::{block_on, print};

@@ -1,6 +1,7 @@
 use mps_shim_console::exit::{Exit, Outcome};
-use mps_shim_host::operator::Daemon;
 use mps_shim_protocol::operator::Order;
+use mps_shim_protocol::status::host::qualified;
+use mps_shim_serve::operator::Daemon;
 
 use super::{block_on, print};
 
@@ -16,12 +17,12 @@ pub struct Args {
 enum Verb {
     /// From its next start, give it a cell of its own
     Isolate {
-        /// As `ps` shows it
+        /// As `ps` shows it; a service's name without its project means that service in every project
         name: String,
     },
     /// From its next start, put it back with the others; its blame is forgotten
     Release {
-        /// As `ps` shows it
+        /// As `ps` shows it; a service's name without its project means that service in every project
         name: String,
     },
 }
@@ -31,9 +32,12 @@ pub fn run(Args { verb, daemon }: Args) -> Outcome {
         match verb {
             Verb::Isolate { name } => {
                 let (name, listing) = (name.trim(), daemon.list().await?);
+                let is_named = |bare: &String, project: &Option<String>| {
+                    bare == name || qualified(bare, project.as_deref()) == name
+                };
                 let mut running = listing.gpus.iter().flat_map(|gpu| &gpu.tenants);
-                let is_culprit = listing.culprits.iter().any(|culprit| culprit.name == name);
-                let caveat = match running.find(|tenant| tenant.name == name) {
+                let is_culprit = listing.culprits.iter().any(|it| is_named(&it.name, &it.project));
+                let caveat = match running.find(|it| is_named(&it.name, &it.project)) {
                     Some(tenant) if !tenant.shim => ", once it runs under a shim of this release",
                     None if !is_culprit => "; no tenant has that name now",
                     _ => "",

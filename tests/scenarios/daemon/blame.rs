@@ -43,7 +43,7 @@ fn a_bad_kernel_s_tenant_is_named_to_its_victims_and_in_history_and_metrics() {
 }
 
 #[test]
-fn a_death_with_work_in_flight_is_blamed_and_not_the_bystander_in_the_log() {
+fn a_death_with_work_in_flight_is_suspected_and_the_bystander_in_the_log_is_not_blamed() {
     for hold in ["0", "200ms"] {
         let host = Host::start(Gpu::setup(), &format!("--gpu 0 --hold {hold}"));
         let bystander = host.run("--name bystander --on-fault restart", "open pid idle");
@@ -52,9 +52,11 @@ fn a_death_with_work_in_flight_is_blamed_and_not_the_bystander_in_the_log() {
         dying.expect("standing");
         host.tenant_once("tenant", |it| it["clients"][0]["covered"] == (hold != "0"));
         dying.signal(Signal::SIGKILL);
-        assert_eq!(host.faults(1)[0]["culprit"], "tenant", "with --hold {hold}");
+        let fault = &host.faults(1)[0];
+        assert!(fault["culprit"].is_null() && fault["suspects"] == json!(["tenant"]), "{fault}");
         assert_eq!(host.status(0)["blamed_pid"], innocent);
-        assert!(bystander.expect("another tenant caused the fault").contains("culprit=\"tenant\""));
+        bystander.expect("cannot tell who");
+        assert!(host.order("history").contains("work in flight: tenant"));
     }
 }
 

@@ -148,5 +148,5 @@ fn only_the_tenants_of_a_faulted_or_killed_server_lose_work_and_nothing_leaks() 
     assert!(kept.pids().is_empty());
     eventually("no descriptor is left", || Footprint::of(host.daemon.pid()).descriptors <= at_rest);
     let count = |name| fs::read_dir(root(&host.gpu).join(name)).unwrap().count();
-    assert_eq!((count("0"), count("servers")), (1, 0), "only the tenants' socket is left");
+    assert_eq!((count("0"), count("servers")), (2, 0), "only the socket and the orders are left");
 }

@@ -1,6 +1,7 @@
 //! Other drivers, protocols and cards, as the simulator has them.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use mps_shim_tests::{Gpu, Setup, Signal, Spawn, eventually, needs_root, needs_simulator};
 use serde_json::json;
@@ -17,8 +18,9 @@ fn is_understood(setup: Setup, socket: &str) {
     let options =
         "--memory-limit 2G --thread-percentage 50 --hold 1s --check-interval 15s --on-wedge report";
     let host = Host::start(setup, options);
-    let link = fs::read_link(root(&host.gpu).join("0/control")).unwrap();
-    assert_eq!(link.iter().skip(1).collect::<std::path::PathBuf>().to_str(), Some(socket));
+    let own = root(&host.gpu).join(format!("servers/{}/{socket}", host.card()["servers"][0]["id"]));
+    let inode = |path| fs::metadata(path).unwrap().ino();
+    assert_eq!(inode(root(&host.gpu).join("0/control")), inode(own));
     let limited = host.run("", "memory");
     assert!((1024..=2048).contains(&limited.expect_number("free=")));
     assert!(limited.finish().stdout.contains("multiprocessors=66"));

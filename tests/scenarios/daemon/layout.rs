@@ -176,6 +176,6 @@ fn gpus_can_be_grouped_anew_after_a_sigkill_whose_leavings_are_cleared() {
         let said = host.attach("0", host.gpu.tenant("init")).finish().stdout;
         assert_eq!(said, format!("initialized mps=true gpus={gpus}\n"));
         let count = |name| fs::read_dir(root(&host.gpu).join(name)).unwrap().count();
-        assert_eq!((count("0"), count("servers")), (3, 4 / gpus));
+        assert_eq!((count("0"), count("servers")), (4, 4 / gpus));
     }
 }

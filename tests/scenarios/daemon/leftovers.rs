@@ -30,7 +30,7 @@ fn a_second_evacuation_looks_again() {
 }
 
 #[test]
-fn a_gpu_is_not_called_free_while_nvidia_smi_fails() {
+fn a_gpu_is_not_called_free_while_it_cannot_be_read() {
     needs_simulator!();
     let gpu = bare(Gpu::setup());
     let path = gpu.command("printenv").arg("PATH").finish().stdout;
@@ -39,8 +39,10 @@ fn a_gpu_is_not_called_free_while_nvidia_smi_fails() {
     let host = Host::once_ready(command.start(), gpu);
     let broken = host.gpu.directory().join("nvidia-smi");
     symlink("/bin/false", &broken).unwrap();
+    let nvml_error = host.gpu.directory().join("sim/nvml-error");
+    fs::write(&nvml_error, "18").unwrap();
     let unsure = host.operate("gpu evacuate 0");
-    assert!(unsure.status == 1 && unsure.stdout.contains("nvidia-smi fails"), "{unsure:?}");
-    fs::remove_file(broken).unwrap();
+    assert!(unsure.status == 1 && unsure.stdout.contains("cannot be read"), "{unsure:?}");
+    [broken, nvml_error].iter().for_each(|file| fs::remove_file(file).unwrap());
     assert!(host.order("gpu evacuate 0").contains("is free"));
 }

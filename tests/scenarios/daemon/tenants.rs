@@ -201,7 +201,7 @@ fn docker_s_containers_are_named_and_covered_when_killed_in_a_long_kernel() {
         eventually("its hold is over", || ask("ps")["gpus"][0]["holds"] == 0);
         assert_eq!(neighbours.were_hurt(), is_hurt, "with --hold {hold}");
         if is_hurt {
-            eventually("it is blamed", || ask("history")["faults"][0]["culprit"] == name);
+            eventually("it is suspected", || ask("history")["faults"][0]["suspects"][0] == name);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use mps_shim_tests::{Spawn, Spread, Targets, publish, setting, stage};
+use mps_shim_tests::{Spawn, Spread, Targets, setting, stage};
 use serde_json::{Value, json};
 
 use crate::engine::{Host, has, succeed, unique_name};
@@ -60,12 +60,7 @@ fn a_start_beside_plain_runc() {
             "GPU {gpu}: {added:.1} ms added, the median of {} pairs (runc: {plain})",
             pairs.len()
         );
-        // A pick waits for the daemon's list, and so for `nvidia-smi`.
-        if gpu == "auto" {
-            publish(figure)
-        } else {
-            targets.judge(added < ADDED_MILLISECONDS, figure)
-        }
+        targets.judge(added < ADDED_MILLISECONDS, figure);
     }
     targets.assert_met();
 }

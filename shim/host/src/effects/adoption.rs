@@ -3,43 +3,60 @@
 //! Each control daemon carries its own description in its environment, and the links say which are
 //! current. So a crash at any moment, or a damaged state file, loses none.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use mps_shim_mps::process::{ControlDaemon, Found};
 
 use super::directory::Root;
-use crate::machine::{Adopted, Place, ServerId};
+use crate::machine::{Adopted, Place, ServerId, StoredServer};
 
-/// The server's own directory. Later releases read both of these.
+/// The server's own directory, two levels below ours. Later releases read both of these.
 const SERVER_LABEL: &str = "MPS_SHIM_SERVER";
 const CELL_LABEL: &str = "MPS_SHIM_SERVER_CELL";
 
 pub fn labels(root: &Root, id: ServerId, place: &Place) -> Vec<(&'static str, String)> {
-    let home = root.pipes(place.group).join(id.to_string());
-    let home = home.canonicalize().unwrap_or(home).to_string_lossy().into_owned();
-    [(SERVER_LABEL, home)]
-        .into_iter()
-        .chain(place.cell.clone().map(|it| (CELL_LABEL, it)))
-        .collect()
+    let home = real(&root.server(id)).to_string_lossy().into_owned();
+    let cell = place.cell.clone().map(|cell| (CELL_LABEL, cell));
+    [(SERVER_LABEL, home)].into_iter().chain(cell).collect()
 }
 
-pub fn find(root: &Root) -> Vec<(Adopted, ControlDaemon)> {
-    let adopt = |Found { mut labels, gpus, daemon }| {
-        let home = labels.remove(SERVER_LABEL)?;
-        let (home, control_pid) = (Path::new(&home), daemon.pid().as_raw());
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.into())
+}
+
+/// Every control daemon that was started for this directory, and still runs.
+pub fn running(root: &Root) -> BTreeMap<ServerId, Found> {
+    let ours = real(root.path());
+    let id_of = |found: &Found| {
+        let home = Path::new(found.labels.get(SERVER_LABEL)?);
         let id = home.file_name()?.to_str()?.parse().ok()?;
-        root.server(id).canonicalize().ok().filter(|ours| ours == home)?;
-        let Some(group) = root.group_named(&gpus.first()?.0) else {
-            tracing::warn!(
-                pid = control_pid,
-                "a kept control daemon is on a GPU that --gpu now leaves out or groups otherwise; \
-                 kill it once its tenants have left"
-            );
-            return None;
-        };
-        let place = Place { group, cell: labels.remove(CELL_LABEL) };
-        let is_current = root.leads_to(id, &place) && root.gpus(group) == gpus;
-        Some((Adopted { id, place, control_pid, is_current }, daemon))
+        // It may be that of another daemon, whose directory had the same path and was deleted.
+        let is_ours =
+            home.parent()?.parent()? == ours && root.server(id).symlink_metadata().is_ok();
+        is_ours.then_some(id)
     };
-    ControlDaemon::running(SERVER_LABEL).into_iter().filter_map(adopt).collect()
+    let all = ControlDaemon::running(SERVER_LABEL).into_iter();
+    all.filter_map(|found| Some((id_of(&found)?, found))).collect()
+}
+
+/// `None` if its GPU is not served.
+pub fn describe(
+    root: &Root,
+    id: ServerId,
+    found: &Found,
+    stored: Option<StoredServer>,
+) -> Option<Adopted> {
+    let (gpus, control_pid) = (found.gpus.clone(), found.daemon.pid().as_raw());
+    let Some(group) = root.group_named(&gpus.first()?.0) else {
+        tracing::warn!(
+            pid = control_pid,
+            "a kept control daemon is on a GPU that is lost, or that --gpu now leaves out or groups \
+             otherwise; kill it once its tenants have left"
+        );
+        return None;
+    };
+    let place = Place { group, cell: found.labels.get(CELL_LABEL).cloned() };
+    let is_current = root.leads_to(id, &place) && root.gpus(group) == gpus;
+    Some(Adopted { id, place, gpus, control_pid, is_current, stored })
 }

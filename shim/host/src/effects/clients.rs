@@ -19,8 +19,8 @@ use crate::machine::{ClientId, Event};
 /// `cuInit` opens two, and its server may log the client before it has.
 const USUAL_DESCRIPTORS: usize = 2;
 const MOST_DESCRIPTORS: usize = 8;
-const LOOKS: u32 = 10;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
+const ATTEMPTS: u32 = 10;
+const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(20);
 
 pub struct Followed {
     process: Arc<Process>,
@@ -43,9 +43,14 @@ impl Drop for Descriptors {
 }
 
 impl Host {
-    pub(super) fn find(self: &Rc<Self>, client: ClientId, pid: i32, started: Option<u64>) -> Event {
+    pub(super) fn identify(
+        self: &Rc<Self>,
+        client: ClientId,
+        pid: i32,
+        started: Option<u64>,
+    ) -> Event {
         let process = Process::open(pid);
-        // It counts only if the process is still there afterwards.
+        // The identity counts only if the process still has its pid afterwards.
         let identity = identity::of(&process, self.now());
         let is_another = started.zip(process.started).is_some_and(|(then, now)| then != now);
         if is_another || process.has_gone() {
@@ -78,16 +83,16 @@ impl Host {
         Some(self.clients.borrow().get(&client)?.process.clone())
     }
 
-    pub(super) fn cover(self: &Rc<Self>, client: ClientId) {
+    pub(super) fn copy_uvm_descriptors(self: &Rc<Self>, client: ClientId) {
         let host = self.clone();
         spawn_local(async move {
-            for _ in 0..LOOKS {
+            for _ in 0..ATTEMPTS {
                 let Some(process) = host.process(client) else { return };
                 match copy_descriptors(process).await {
                     Ok(found) if found.0.len() >= USUAL_DESCRIPTORS => {
-                        return host.hold(client, found);
+                        return host.keep_descriptors(client, found);
                     }
-                    Ok(found) => host.hold(client, found),
+                    Ok(found) => host.keep_descriptors(client, found),
                     Err(error)
                         if matches!(
                             error.kind(),
@@ -95,25 +100,25 @@ impl Host {
                         ) =>
                     {
                         return host
-                            .handle(Event::Covered { client, result: Err(error.to_string()) });
+                            .handle(Event::Copied { client, result: Err(error.to_string()) });
                     }
                     // The next check brings another try.
                     Err(_) => {}
                 }
-                sleep(BETWEEN_LOOKS).await;
+                sleep(BETWEEN_ATTEMPTS).await;
             }
         });
     }
 
     /// A process that is starting or dying shows only some of them, so the largest set stays.
-    pub(super) fn hold(self: &Rc<Self>, client: ClientId, mut found: Descriptors) {
+    pub(super) fn keep_descriptors(self: &Rc<Self>, client: ClientId, mut found: Descriptors) {
         let mut clients = self.clients.borrow_mut();
         let Some(Followed { descriptors, .. }) = clients.get_mut(&client) else { return };
         if !self.rules.hold.is_zero() && found.0.len().min(MOST_DESCRIPTORS) > descriptors.0.len() {
             *descriptors =
                 Descriptors(found.0.drain(..found.0.len().min(MOST_DESCRIPTORS)).collect());
             drop(clients);
-            self.handle(Event::Covered { client, result: Ok(()) });
+            self.handle(Event::Copied { client, result: Ok(()) });
         }
     }
 

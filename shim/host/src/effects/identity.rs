@@ -41,6 +41,7 @@ pub fn of(process: &Process, now: Time) -> Identity {
         command,
         ancestors,
         container_name: docker.service_or_name().and_then(tenant_name),
+        project: docker.compose_project.as_deref().and_then(tenant_name),
         container,
     }
 }

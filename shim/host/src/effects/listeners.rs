@@ -1,10 +1,7 @@
 //! The daemon's sockets in its directory, which are bound again if they are removed.
 
-use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use mps_shim_linux::packet::watched;
@@ -14,11 +11,17 @@ use tokio::net::UnixListener;
 use tokio::task::{AbortHandle, spawn_local};
 
 use super::Host;
-use super::directory::Error;
+use super::directory::{Directory, Error, identity};
+
+/// Who calls on a socket.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Callers {
+    Shims { group: usize },
+    Operators,
+}
 
 pub struct Listener {
-    path: PathBuf,
-    inode: Option<u64>,
+    file: Option<(u64, u64)>,
     task: AbortHandle,
 }
 
@@ -29,53 +32,56 @@ impl Drop for Listener {
 }
 
 impl Host {
-    pub(super) fn listen(self: &Rc<Self>) -> Result<(), Error> {
-        self.listeners.borrow_mut().retain(|listener| inode(&listener.path) == listener.inode);
-        for group in 0..self.root.group_count() {
-            self.bind(self.root.pipes(group).join(host::SOCKET), SockType::SeqPacket, |socket| {
-                Ok(spawn_local(self.clone().accept_shims(group, watched(socket)?)).abort_handle())
-            })?;
-        }
-        self.bind(self.root.path().join(operator::SOCKET), SockType::Stream, |socket| {
-            let listener = UnixListener::from_std(socket.into())?;
-            Ok(spawn_local(self.clone().accept_operators(listener)).abort_handle())
-        })
+    pub(super) fn listen_for_shims(self: &Rc<Self>, group: usize) -> Result<(), Error> {
+        let (callers, pipes) = (Callers::Shims { group }, self.root.pipes(group)?);
+        let bound = self.bind(callers, &pipes, host::SOCKET, SockType::SeqPacket, |socket| {
+            Ok(spawn_local(self.clone().accept_shims(group, watched(socket)?)).abort_handle())
+        });
+        bound.map_err(|cause| Error::Prepare(self.root.pipes_path(group).join(host::SOCKET), cause))
     }
 
+    pub(super) fn listen_for_operators(self: &Rc<Self>) -> Result<(), Error> {
+        let (callers, top) = (Callers::Operators, self.root.top());
+        let bound = self.bind(callers, &top, operator::SOCKET, SockType::Stream, |socket| {
+            let listener = UnixListener::from_std(socket.into())?;
+            Ok(spawn_local(self.clone().accept_operators(listener)).abort_handle())
+        });
+        bound.map_err(|cause| Error::Prepare(self.root.path().join(operator::SOCKET), cause))
+    }
+
+    /// Does nothing if our socket still has the name.
     fn bind(
         &self,
-        path: PathBuf,
+        callers: Callers,
+        directory: &Directory,
+        name: &str,
         kind: SockType,
         serve: impl FnOnce(OwnedFd) -> io::Result<AbortHandle>,
-    ) -> Result<(), Error> {
+    ) -> io::Result<()> {
+        let file = || directory.inspect(name).as_ref().map(identity);
         let mut listeners = self.listeners.borrow_mut();
-        if listeners.iter().all(|listener| listener.path != path) {
-            let task = bound(&path, kind).and_then(serve);
-            let task = task.map_err(|cause| Error::Prepare(path.clone(), cause))?;
-            listeners.push(Listener { inode: inode(&path), path, task });
+        if listeners.get(&callers).is_some_and(|it| it.file.is_some() && it.file == file()) {
+            return Ok(());
         }
+        let (flags, drafts) = (SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, self.root.top());
+        let listener = socket::socket(AddressFamily::Unix, kind, flags, None)?;
+        let file = directory.put(name, &drafts, |draft, path| {
+            socket::bind(listener.as_raw_fd(), &UnixAddr::new(path)?)?;
+            socket::listen(&listener, Backlog::MAXCONN)?;
+            drafts.set_mode(draft, 0o666).map(|()| drafts.inspect(draft).as_ref().map(identity))
+        })?;
+        listeners.insert(callers, Listener { file, task: serve(listener)? });
         Ok(())
     }
 
     pub(super) fn stop_listening(&self) {
-        for listener in self.listeners.take().iter().filter(|it| inode(&it.path) == it.inode) {
-            let _ = fs::remove_file(&listener.path);
+        for callers in self.listeners.take().into_keys().filter(|_| self.root.is_ours()) {
+            match callers {
+                Callers::Operators => self.root.top().remove(operator::SOCKET),
+                Callers::Shims { group } => {
+                    self.root.pipes(group).iter().for_each(|pipes| pipes.remove(host::SOCKET))
+                }
+            }
         }
     }
-}
-
-/// It gets its name only once any user can connect.
-fn bound(path: &Path, kind: SockType) -> io::Result<OwnedFd> {
-    let (draft, flags) =
-        (path.with_extension("new"), SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK);
-    let listener = socket::socket(AddressFamily::Unix, kind, flags, None)?;
-    let _ = fs::remove_file(&draft);
-    socket::bind(listener.as_raw_fd(), &UnixAddr::new(&draft)?)?;
-    socket::listen(&listener, Backlog::MAXCONN)?;
-    fs::set_permissions(&draft, Permissions::from_mode(0o666))?;
-    fs::rename(draft, path).map(|()| listener)
-}
-
-fn inode(path: &Path) -> Option<u64> {
-    fs::metadata(path).ok().map(|found| found.ino())
 }

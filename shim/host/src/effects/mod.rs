@@ -1,6 +1,7 @@
 //! Tells the machine what happens, and carries out what it decides. All of it runs on one thread.
 
 mod adoption;
+mod cards;
 mod clients;
 mod directory;
 mod identity;
@@ -11,9 +12,10 @@ mod servers;
 mod shims;
 mod store;
 mod trial;
+mod watch;
 
 use std::cell::{Cell, Ref, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::mem;
 use std::path::Path;
@@ -22,23 +24,28 @@ use std::time::{Duration, Instant, SystemTime};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_mps::gpus::Card;
-use mps_shim_mps::usage;
+use mps_shim_mps::usage::Reader;
 use mps_shim_protocol::Gpu;
 use mps_shim_serve::notify;
 use tokio::sync::Notify;
-use tokio::task::spawn_local;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::sleep;
 
 use self::clients::Followed;
-use self::directory::Root;
-use self::listeners::Listener;
-use self::servers::{LogWatch, Running};
+use self::directory::{Error, Root, wrong_settings};
+use self::listeners::{Callers, Listener};
+use self::servers::Running;
 use self::shims::Link;
 use self::store::Store;
-use crate::machine::{Action, ClientId, Event, Group, Machine, ServerId, ShimId, Time};
+use self::watch::{Change, Watch};
+use crate::machine::{Action, ClientId, Event, Machine, ServerId, ShimId, Stored, Time};
 use crate::options::Rules;
 
-const MEND_INTERVAL: Duration = Duration::from_secs(1);
+/// For changes to the directory that the kernel does not report.
+const REPAIR_INTERVAL: Duration = Duration::from_secs(1);
+/// After a change that it does report. An `rm -r` gets to finish, and a busy tenant can't keep us busy.
+const REPAIR_DELAY: Duration = Duration::from_millis(10);
+/// For a log whose writes it does not report.
+const LOG_POLL: Duration = Duration::from_millis(20);
 
 pub struct Host {
     pub rules: Rules,
@@ -48,13 +55,16 @@ pub struct Host {
     servers: RefCell<BTreeMap<ServerId, Running>>,
     clients: RefCell<BTreeMap<ClientId, Followed>>,
     shims: RefCell<BTreeMap<ShimId, Link>>,
-    listeners: RefCell<Vec<Listener>>,
-    logs: LogWatch,
-    shims_met: Cell<u64>,
+    readers: RefCell<BTreeMap<Gpu, Reader>>,
+    listeners: RefCell<BTreeMap<Callers, Listener>>,
+    watch: Watch,
+    connections_accepted: Cell<u64>,
+    /// When we started, on both clocks.
     epoch: (Instant, Time),
     stepped: Notify,
-    sampled: Notify,
-    is_sampler_failing: Cell<bool>,
+    card_read: Notify,
+    /// What the last repair of the directory could not do. Each is logged when it is new.
+    directory_troubles: RefCell<BTreeSet<String>>,
     /// Why no GPU can be served.
     failure: RefCell<Option<String>>,
     has_ended: Cell<bool>,
@@ -66,58 +76,64 @@ impl Host {
         groups: Vec<Vec<Card>>,
         rules: Rules,
     ) -> Result<Rc<Self>, Failure> {
-        let root = Root::claim(path, groups.clone())?;
-        let found = adoption::find(&root);
-        root.lay_out(&found.iter().map(|(it, _)| it).collect::<Vec<_>>()).await?;
+        let root = Root::claim(path, &groups)?;
+        root.check_for_foreign_daemons(&groups.concat()).await.map_err(wrong_settings)?;
+        let Stored { ledger, servers } = Store::load(&root);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let groups = (0..).zip(groups).map(|(index, cards)| Group::new(cards, root.pipes(index)));
         // Should the directory be deleted and taken by another daemon, its servers get other names.
         let first_server = 100_000 + (RandomState::new().hash_one(()) % 800_000) as u32;
-        let (store, stored) = Store::open(root.path());
         let host = Rc::new(Self {
             rules,
-            machine: Machine::new(rules, groups.collect(), first_server, now).into(),
-            store: store.into(),
+            machine: Machine::new(rules, ledger, first_server, now).into(),
             root,
+            store: RefCell::default(),
             servers: RefCell::default(),
             clients: RefCell::default(),
             shims: RefCell::default(),
+            readers: RefCell::default(),
             listeners: RefCell::default(),
-            logs: LogWatch::new(),
-            shims_met: Cell::default(),
+            watch: Watch::new(),
+            connections_accepted: Cell::default(),
             epoch: (Instant::now(), now),
             stepped: Notify::new(),
-            sampled: Notify::new(),
-            is_sampler_failing: Cell::default(),
+            card_read: Notify::new(),
+            directory_troubles: RefCell::default(),
             failure: RefCell::default(),
             has_ended: Cell::default(),
         });
-        let adopted = found.into_iter().map(|(server, daemon)| host.adopt(server, daemon));
-        let adopted = adopted.collect::<Result<_, _>>()?;
-        host.machine.borrow_mut().restore(stored, adopted);
+        let (adopted, cleared) = host.serve_groups(groups, servers);
+        cleared.and_then(|()| host.root.repair_aliases()).map_err(wrong_settings)?;
+        host.step(adopted.into_iter().chain(host.read_logs()).collect());
         Ok(host)
     }
 
     pub async fn run(self: Rc<Self>) -> Outcome {
-        self.listen().map_err(|error| Failure::new(Exit::WrongSettings, error))?;
-        let mut mending = interval(MEND_INTERVAL);
-        mending.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        self.listen_for_operators().map_err(wrong_settings)?;
+        let mut repair_at = Time::ZERO;
         while !self.has_ended.get() {
-            let wait = self.machine().wake_at().map(|time| time.saturating_sub(self.now()));
+            if self.now() >= repair_at {
+                self.repair_directory();
+                repair_at = self.now() + REPAIR_INTERVAL;
+                continue;
+            }
+            let until = |time: Time| sleep(time.saturating_sub(self.now()));
+            let wake_at = self.machine().wake_at();
             tokio::select! {
-                () = sleep(wait.unwrap_or_default()), if wait.is_some() => self.step(self.read_logs()),
-                () = self.logs.changed() => match self.read_logs() {
-                    events if events.is_empty() => {}
-                    events => self.step(events),
-                },
-                _ = mending.tick() => self.mend(),
+                () = until(wake_at.unwrap_or_default()), if wake_at.is_some() => self.step(self.read_logs()),
+                () = until(repair_at) => {}
                 () = self.stepped.notified() => {}
+                () = sleep(LOG_POLL), if self.has_unwatched_log() => self.take_in_logs(),
+                change = self.watch.changed() => {
+                    self.take_in_logs();
+                    if change? == Change::Directory {
+                        repair_at = repair_at.min(self.now() + REPAIR_DELAY);
+                    }
+                }
             }
         }
         self.stop_listening();
-        self.failure
-            .take()
-            .map_or(Ok(Exit::SUCCESS), |why| Err(Failure::new(Exit::MpsUnavailable, why)))
+        let failure = self.failure.take().map(|why| Failure::new(Exit::MpsUnavailable, why));
+        failure.map_or(Ok(Exit::SUCCESS), Err)
     }
 
     pub fn machine(&self) -> Ref<'_, Machine> {
@@ -135,6 +151,13 @@ impl Host {
         self.step(events);
     }
 
+    fn take_in_logs(self: &Rc<Self>) {
+        let events = self.read_logs();
+        if !events.is_empty() {
+            self.step(events);
+        }
+    }
+
     fn step(self: &Rc<Self>, mut events: Vec<Event>) {
         loop {
             let actions = self.machine.borrow_mut().step(mem::take(&mut events), self.now());
@@ -143,31 +166,48 @@ impl Host {
                 break;
             }
         }
-        self.store.borrow_mut().save(self.machine().stored(), || self.root.is_ours());
+        self.save();
         self.discard_logs();
         self.stepped.notify_one();
+    }
+
+    fn save(&self) {
+        let (machine, mut store) = (self.machine(), self.store.borrow_mut());
+        let stored = machine.stored();
+        if store.has_other_ledger(&stored) {
+            for group in 0..self.root.group_count() {
+                self.root.set_orders(group, &machine.standing_orders(group));
+            }
+            // The next repair tries again, and reports a failure.
+            let _ = self.root.post_orders();
+        }
+        store.save(stored, &self.root);
     }
 
     /// What follows at once is added to `events`.
     fn carry_out(self: &Rc<Self>, action: Action, events: &mut Vec<Event>) {
         match action {
-            Action::Start { server, place } => events.push(self.start(server, &place)),
+            Action::Start { server, place } => self.start(server, &place, events),
             Action::Link { server, place } => events.push(match self.root.link(server, &place) {
                 Ok(()) => Event::Linked(server),
                 Err(error) => Event::Failed { server, why: error.to_string() },
             }),
             Action::Unlink(place) => self.root.unlink(&place),
+            Action::SetLimits(server) => self.set_limits(server),
             Action::Check(server) => self.check(server),
             Action::Try { server, uid } => self.try_attach(server, uid),
-            Action::Watch { server, pid } => self.watch(server, pid),
+            Action::Watch { server, pid } => self.watch_mps_server(server, pid),
             Action::End(server) => self.end(server),
-            Action::Follow { client, pid, started } => events.push(self.find(client, pid, started)),
-            Action::Cover(client) => self.cover(client),
+            Action::Follow { client, pid, started } => {
+                events.push(self.identify(client, pid, started))
+            }
+            Action::CopyUvmDescriptors(client) => self.copy_uvm_descriptors(client),
             Action::Examine(client) => events.extend(self.examine(client)),
             Action::Evict(client) => events.extend(self.evict(client)),
             Action::Release(client) => self.release(client),
             Action::Tell(shim, directive) => self.tell(shim, &directive),
-            Action::Sample(gpus) => drop(spawn_local(self.clone().sample(gpus))),
+            Action::ReadCard(gpu) => self.read_card(gpu),
+            Action::CloseCard(gpu) => self.close_card(gpu),
             Action::AnnounceReady => notify::send("READY=1"),
             Action::Exit(Ok(())) => self.has_ended.set(true),
             Action::Exit(Err(why)) => {
@@ -177,41 +217,31 @@ impl Host {
         }
     }
 
-    async fn sample(self: Rc<Self>, gpus: Vec<Gpu>) {
-        let (mut usage, mut failure) = (Vec::new(), None);
-        for gpu in gpus {
-            match usage::Reader::new(gpu).read().await {
-                Ok(mut read) => {
-                    read.users.retain(|user| !user.is_server);
-                    usage.extend((!read.gpu.0.starts_with("MIG-")).then_some(read));
-                }
-                Err(error) => failure = Some(error),
-            }
+    /// Puts back whatever has been removed or replaced. One GPU's trouble stops no other's repair.
+    fn repair_directory(self: &Rc<Self>) {
+        let mut results = vec![self.root.reclaim().map_err(|error| error.to_string())];
+        if results[0].is_ok() {
+            let common = [self.root.repair_aliases(), self.listen_for_operators()];
+            results.extend(common.map(|result| result.map_err(|error| error.to_string())));
+            results.extend((0..self.root.group_count()).map(|group| self.repair_group(group)));
+            self.store.borrow_mut().notice_removal(&self.root);
         }
-        let was_failing = self.is_sampler_failing.replace(failure.is_some());
-        if let (Some(error), false) = (failure, was_failing) {
-            tracing::warn!(cause = error.to_string(), "cannot read the GPUs' memory");
+        let troubles: BTreeSet<_> = results.into_iter().filter_map(Result::err).collect();
+        for cause in troubles.difference(&self.directory_troubles.replace(troubles.clone())) {
+            tracing::warn!(cause, "cannot keep the directory in order, and will try again");
         }
-        self.handle(Event::Sampled(usage));
-        self.sampled.notify_waiters();
+        let mut events = self.read_logs();
+        events.extend(self.root.displaced_servers().into_iter().map(Event::Displaced));
+        self.step(events);
     }
 
-    /// Puts back whatever has been removed from the directory.
-    pub fn mend(self: &Rc<Self>) {
-        if self.has_ended.get() {
-            return;
-        }
-        // Whatever keeps these from being made keeps a server from starting too, which is reported.
-        if self.root.mend().is_ok() {
-            let _ = self.listen();
-            self.store.borrow_mut().notice_removal();
-        }
-        let displaced: Vec<_> = (self.machine().current_servers())
-            .filter(|&(server, place)| !self.root.leads_to(server, place))
-            .map(|(server, _)| Event::Displaced(server))
-            .collect();
-        let mut events = self.read_logs();
-        events.extend(displaced);
-        self.step(events);
+    fn repair_group(self: &Rc<Self>, group: usize) -> Result<(), String> {
+        let (repaired, listening) = (self.root.repair_pipes(group), self.listen_for_shims(group));
+        let directories = listening.and(repaired).map_err(|error: Error| error.to_string())?;
+        let mut watched = directories.iter().map(|it| self.watch.add_directory(&it.path()));
+        watched.try_for_each(|result| result).map_err(|errno| {
+            let (path, cause) = (self.root.pipes_path(group), errno.desc());
+            format!("cannot watch {path:?} ({cause}), so it is looked at once a second")
+        })
     }
 }

@@ -15,10 +15,12 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use super::{Host, identity};
-use crate::machine::Event;
+use crate::machine::{Event, Time};
 
-const LONGEST_REQUEST: u64 = 2048;
-/// For `nvidia-smi`, after which its last figures have to do.
+/// Enough for a pick among hundreds of GPUs.
+const LONGEST_REQUEST: u64 = 32 << 10;
+const LONGEST_ORDER: usize = 2048;
+/// How long `ps` waits for the cards to be read, after which their last figures have to do.
 const FRESH_FIGURES: Duration = Duration::from_millis(100);
 const FIRST_FIGURES: Duration = Duration::from_secs(3);
 
@@ -34,8 +36,14 @@ impl Host {
         let reply = match serde_json::from_slice(&line) {
             Ok(Request::List) => json(Ok(self.listing().await)),
             Ok(Request::History) => json(Ok(self.machine().history())),
-            Ok(Request::Order(order)) => json(self.obey(order, Peer::of(&stream))),
-            Err(_) => json::<()>(Err(
+            Ok(Request::Pick(choices)) => {
+                self.await_figures(Time::ZERO, FIRST_FIGURES).await;
+                json(Ok(self.machine.borrow_mut().pick(&choices, self.now())))
+            }
+            Ok(Request::Order(order)) if line.len() <= LONGEST_ORDER => {
+                json(self.obey(order, Peer::of(&stream)))
+            }
+            Ok(Request::Order(_)) | Err(_) => json::<()>(Err(
                 "the request is too long or not understood; use the binary that the daemon runs"
                     .into(),
             )),
@@ -44,11 +52,23 @@ impl Host {
     }
 
     async fn listing(self: &Rc<Self>) -> Listing {
-        let patience =
-            if self.machine().awaits_first_sample() { FIRST_FIGURES } else { FRESH_FIGURES };
+        let asked = self.now();
         self.handle(Event::Watched);
-        let _ = timeout(patience, self.sampled.notified()).await;
+        self.await_figures(Time::ZERO, FIRST_FIGURES).await;
+        self.await_figures(asked, FRESH_FIGURES).await;
         self.machine().listing(self.now())
+    }
+
+    /// Waits until the cards have been read since `time`. A wait for the first figures counts from
+    /// our start, so that a card that hangs holds up only the earliest requests.
+    async fn await_figures(&self, time: Time, patience: Duration) {
+        let deadline = time.max(self.epoch.1) + patience;
+        let fresh = async {
+            while !self.machine().has_figures_since(time) {
+                self.card_read.notified().await;
+            }
+        };
+        let _ = timeout(deadline.saturating_sub(self.now()), fresh).await;
     }
 
     /// A tenant may have the whole directory mounted, and be root in its container.
@@ -66,9 +86,11 @@ impl Host {
         self.machine().objection(&order).map_or(Ok(()), Err)?;
         self.handle(Event::Ordered(order));
         let trouble = self.store.borrow().trouble.clone();
-        trouble.map_or(Ok(()), |cause| {
-            Err(format!("it is in force, but may not outlive the daemon: {cause}"))
-        })
+        trouble
+            .or_else(|| self.root.post_orders().err().map(|error| error.to_string()))
+            .map_or(Ok(()), |cause| {
+                Err(format!("it is in force, but may not outlive the daemon: {cause}"))
+            })
     }
 }
 

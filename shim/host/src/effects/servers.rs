@@ -1,36 +1,26 @@
 //! The control daemons' processes, their logs, and the questions put to them.
 
 use std::cell::Cell;
-use std::future::pending;
-use std::os::fd::AsFd;
-use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mps_shim_console::exit::Failure;
-use mps_shim_linux::packet::watched;
 use mps_shim_linux::process::Process;
 use mps_shim_mps::control::{Answer, Control, ToolError};
-use mps_shim_mps::log::Log;
+use mps_shim_mps::log::{Log, command_in};
 use mps_shim_mps::log_file::LogFile;
 use mps_shim_mps::process::{ControlDaemon, Launch, START_DEADLINE, StartError};
 use mps_shim_preflight::probe;
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::task::{JoinSet, spawn_local};
-use tokio::time::sleep;
 
 use super::{Host, adoption, trial};
 use crate::machine::{Adopted, Event, Place, ServerId};
-
-/// Where the user's inotify instances have all been taken.
-const LOG_POLL: Duration = Duration::from_millis(20);
 
 pub struct Running {
     group: usize,
     daemon: Rc<ControlDaemon>,
     file: LogFile,
+    /// Whether the kernel reports writes to the file.
+    is_watched: bool,
     log: Log,
     last_line: String,
     hung_trial: Rc<Cell<Option<probe::Running>>>,
@@ -38,40 +28,18 @@ pub struct Running {
     tasks: JoinSet<()>,
 }
 
-pub struct LogWatch(Option<(Inotify, AsyncFd<std::os::fd::OwnedFd>)>);
-
-impl LogWatch {
-    pub fn new() -> Self {
-        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok();
-        let ready =
-            inotify.as_ref().and_then(|it| it.as_fd().try_clone_to_owned().and_then(watched).ok());
-        Self(inotify.zip(ready))
-    }
-
-    fn add(&self, path: &Path) {
-        let _ =
-            self.0.as_ref().map(|(inotify, _)| inotify.add_watch(path, AddWatchFlags::IN_MODIFY));
-    }
-
-    pub async fn changed(&self) {
-        let Some((inotify, ready)) = &self.0 else { return sleep(LOG_POLL).await };
-        if ready.async_io(Interest::READABLE, |_| Ok(inotify.read_events()?)).await.is_err() {
-            pending().await
-        }
-    }
-}
-
 impl Host {
-    pub(super) fn start(self: &Rc<Self>, id: ServerId, place: &Place) -> Event {
+    pub(super) fn start(self: &Rc<Self>, id: ServerId, place: &Place, events: &mut Vec<Event>) {
         let (daemon, file) = match self.launch(id, place) {
             Ok(launched) => launched,
             Err(why) => {
-                self.root.remove_server(id, place.group);
-                return Event::Failed { server: id, why };
+                self.root.remove_server(id);
+                return events.push(Event::Failed { server: id, why });
             }
         };
-        let (pid, gpus) = (daemon.pid().as_raw(), self.root.gpus(place.group).len());
-        self.keep(id, place.group, daemon, file);
+        let gpus = self.root.gpus(place.group).len();
+        events.push(Event::Spawned { server: id, pid: daemon.pid().as_raw() });
+        events.extend(self.keep(id, place.group, daemon, file));
         self.spawn_for(id, async move |host, daemon| {
             let control = host.control(id, START_DEADLINE);
             let ready = async {
@@ -88,13 +56,12 @@ impl Host {
             };
             Some(Event::Failed { server: id, why })
         });
-        Event::Spawned { server: id, pid }
     }
 
     fn launch(&self, id: ServerId, place: &Place) -> Result<(ControlDaemon, LogFile), String> {
-        self.root.make_server(id, place.group).map_err(|error| error.to_string())?;
-        let unwritable = |cause| format!("cannot open {:?}: {cause}", self.root.log(id));
-        let file = LogFile::open(&self.root.log(id)).map_err(unwritable)?;
+        let file = self.root.make_server(id).map_err(|error| error.to_string())?;
+        let unwritable = |cause| format!("cannot use the control daemon's log: {cause}");
+        let file = LogFile::new(file).map_err(unwritable)?;
         let launch = Launch {
             directory: &self.root.server(id),
             gpus: &self.root.gpus(place.group),
@@ -111,31 +78,61 @@ impl Host {
         }
     }
 
-    pub(super) fn adopt(
-        self: &Rc<Self>,
-        server: Adopted,
-        daemon: ControlDaemon,
-    ) -> Result<Adopted, Failure> {
-        let (id, group) = (server.id, server.place.group);
-        self.keep(id, group, daemon, LogFile::open(&self.root.log(id))?);
+    /// Gives the events for the machine's next step.
+    pub(super) fn adopt(self: &Rc<Self>, server: Adopted, daemon: ControlDaemon) -> Vec<Event> {
+        let (id, group, pid) = (server.id, server.place.group, server.control_pid);
+        let file = match LogFile::of_process(pid) {
+            Ok(file) => file,
+            Err(error) => {
+                let cause = error.to_string();
+                tracing::warn!(
+                    pid,
+                    cause,
+                    "cannot open a kept control daemon's log, so it is left alone; kill it once its tenants have left"
+                );
+                return Vec::new();
+            }
+        };
+        self.root.adopt_server(&server);
+        let unwatched = self.keep(id, group, daemon, file);
         self.spawn_for(id, async move |_, daemon| {
             Some(Event::Failed { server: id, why: daemon.ended().await })
         });
-        // The limits may have changed. One that does not answer is found out by its checks.
-        self.spawn_for(id, async move |host, _| {
-            let control = host.control(id, host.rules.check_timeout);
-            let _ = control.limit(host.rules.limits, host.root.gpus(group).len()).await;
-            None
-        });
-        Ok(server)
+        [Event::Adopted(server)].into_iter().chain(unwatched).collect()
     }
 
-    fn keep(&self, id: ServerId, group: usize, daemon: ControlDaemon, file: LogFile) {
-        self.logs.add(&self.root.log(id));
+    /// Gives an event if the log can't be watched.
+    fn keep(
+        &self,
+        id: ServerId,
+        group: usize,
+        daemon: ControlDaemon,
+        file: LogFile,
+    ) -> Option<Event> {
+        let failure = self.watch.add_file(&file.path()).err();
+        let (daemon, is_watched) = (daemon.into(), failure.is_none());
         let (log, last_line, hung_trial, tasks) = Default::default();
         let running =
-            Running { group, daemon: daemon.into(), file, log, last_line, hung_trial, tasks };
+            Running { group, daemon, file, is_watched, log, last_line, hung_trial, tasks };
         self.servers.borrow_mut().insert(id, running);
+        failure.map(|cause| Event::LogUnwatched { server: id, cause: cause.desc().into() })
+    }
+
+    pub(super) fn has_unwatched_log(&self) -> bool {
+        self.servers.borrow().values().any(|running| !running.is_watched)
+    }
+
+    /// A control daemon that does not answer is found out by its checks.
+    pub(super) fn set_limits(self: &Rc<Self>, id: ServerId) {
+        let Some(group) = self.servers.borrow().get(&id).map(|it| it.group) else { return };
+        self.spawn_for(id, async move |host, _| {
+            let control = host.control(id, START_DEADLINE);
+            if let Err(error) = control.limit(host.rules.limits, host.root.gpus(group).len()).await {
+                let gpu = host.root.gpus(group).remove(0).0;
+                tracing::warn!(gpu, cause = error.cause(), "cannot set a running server's limits; `mps-shim gpu replace` starts one that has them");
+            }
+            None
+        });
     }
 
     fn spawn_for(
@@ -160,13 +157,11 @@ impl Host {
         self.spawn_for(id, async move |host, _| {
             let mut answer = host.control(id, host.rules.check_timeout).check().await;
             let mut events = host.read_logs();
-            if let (Answer::Servers(listed), Some(running)) =
-                (&mut answer, host.servers.borrow_mut().get_mut(&id))
-            {
-                let entry = running.log.compare(listed);
-                events.extend(entry.map(|entry| Event::Logged { server: id, entry }));
-            }
-            events.push(Event::Checked { server: id, answer });
+            let log_trouble = match (&mut answer, host.servers.borrow_mut().get_mut(&id)) {
+                (Answer::Servers(listed), Some(running)) => running.log.compare(listed),
+                _ => None,
+            };
+            events.push(Event::Checked { server: id, answer, log_trouble });
             host.step(events);
             None
         });
@@ -189,7 +184,7 @@ impl Host {
         });
     }
 
-    pub(super) fn watch(self: &Rc<Self>, id: ServerId, pid: i32) {
+    pub(super) fn watch_mps_server(self: &Rc<Self>, id: ServerId, pid: i32) {
         self.spawn_for(id, async move |_, daemon| {
             Process::open(Some(pid).filter(|&pid| pid > 0)?).ended().await;
             (!daemon.is_ending()).then_some(Event::ServerDied { server: id, pid })
@@ -206,24 +201,28 @@ impl Host {
                     let gpu = host.root.gpus(group).remove(0).0;
                     tracing::error!(gpu, "an MPS server outlives SIGKILL; see the kernel log");
                 }
-                host.root.remove_server(id, group);
+                host.root.remove_server(id);
             }
             host.handle(Event::Gone(id));
         });
     }
 
     pub(super) fn read_logs(&self) -> Vec<Event> {
-        let (mut events, machine) = (Vec::new(), self.machine());
-        for (&server, Running { group, file, log, last_line, .. }) in
-            &mut *self.servers.borrow_mut()
-        {
+        let mut events = Vec::new();
+        for (&server, running) in &mut *self.servers.borrow_mut() {
+            let Running { group, file, log, last_line, .. } = running;
+            events.extend(file.rewind_if_truncated().then_some(Event::LogTruncated(server)));
             file.read(|line| {
                 tracing::debug!(
-                    gpu = machine.group(*group).uuid(),
+                    gpu = self.root.gpus(*group)[0].0,
                     line,
                     "the control daemon's log"
                 );
                 events.extend(log.read(line).map(|entry| Event::Logged { server, entry }));
+                if command_in(line).is_some_and(|command| self.rules.limits.are_changed_by(command))
+                {
+                    events.push(Event::LimitsChanged(server));
+                }
                 line.clone_into(last_line);
             });
         }

@@ -20,8 +20,9 @@ use super::clients::Descriptors;
 use super::{Host, identity};
 use crate::machine::{Event, ShimId};
 
-/// On one GPU. At the limit, the oldest that has not said hello makes way.
-const MOST_CONNECTIONS: usize = 256;
+/// On one GPU. At the limit, the oldest that has not said hello makes way. Otherwise the new one is
+/// closed, and its shim tries again.
+const MOST_CONNECTIONS: usize = 2048;
 const MOST_OF_ONE_PROCESS: usize = 4;
 /// A peer is read for this many messages, and then left for a pause.
 const BURST: u32 = 16;
@@ -42,7 +43,7 @@ impl Host {
         };
         loop {
             match listener.async_io(Interest::READABLE, accept).await.and_then(watched) {
-                Ok(socket) => self.admit(group, socket.into()),
+                Ok(socket) => self.take_connection(group, socket.into()),
                 // Such as for want of descriptors, which leaves the listener readable.
                 Err(_) => sleep(PAUSE).await,
             }
@@ -50,7 +51,7 @@ impl Host {
         }
     }
 
-    fn admit(self: &Rc<Self>, group: usize, socket: Rc<AsyncFd<OwnedFd>>) {
+    fn take_connection(self: &Rc<Self>, group: usize, socket: Rc<AsyncFd<OwnedFd>>) {
         let Ok(pid) = getsockopt(socket.get_ref(), PeerCredentials).map(|it| it.pid()) else {
             return;
         };
@@ -63,19 +64,19 @@ impl Host {
             let Some((&silent, _)) = here().find(|(_, link)| !link.is_registered) else { return };
             links.remove(&silent).inspect(|link| link.reader.abort());
         }
-        let id = ShimId(self.shims_met.replace(self.shims_met.get() + 1));
-        let reader = spawn_local(self.clone().converse(id, socket.clone())).abort_handle();
+        let id = ShimId(self.connections_accepted.replace(self.connections_accepted.get() + 1));
+        let reader = spawn_local(self.clone().read_notices(id, socket.clone())).abort_handle();
         links.insert(id, Link { group, pid, socket, is_registered: false, reader });
     }
 
-    async fn converse(self: Rc<Self>, id: ShimId, socket: Rc<AsyncFd<OwnedFd>>) {
+    async fn read_notices(self: Rc<Self>, id: ShimId, socket: Rc<AsyncFd<OwnedFd>>) {
         let mut burst = (self.now(), 0);
         loop {
             match socket.async_io(Interest::READABLE, |it| packet::receive(it, MAX_FRAME)).await {
                 Ok(packet) if packet.bytes.is_empty() => {
                     break drop(Descriptors(packet.descriptors));
                 }
-                Ok(packet) => self.hear(id, packet),
+                Ok(packet) => self.take_notice(id, packet),
                 // It died with a directive unread, and its last notices are still in our queue.
                 Err(error) if error.kind() == ErrorKind::ConnectionReset => {}
                 Err(_) => break,
@@ -92,7 +93,7 @@ impl Host {
         }
     }
 
-    fn hear(self: &Rc<Self>, shim: ShimId, packet: Packet) {
+    fn take_notice(self: &Rc<Self>, shim: ShimId, packet: Packet) {
         let descriptors = Descriptors(packet.descriptors);
         let mut links = self.shims.borrow_mut();
         let (Some(link), Ok(notice)) = (links.get_mut(&shim), decode(&packet.bytes)) else {
@@ -123,10 +124,10 @@ impl Host {
         });
         let Some(client) = self.machine().attached_as(shim, number) else { return };
         self.follow(client, process);
-        self.hold(client, descriptors);
+        self.keep_descriptors(client, descriptors);
     }
 
-    /// What a shim has no room for is lost.
+    /// A directive is lost if the shim's socket is full, since no shim may make us wait.
     pub(super) fn tell(&self, shim: ShimId, directive: &Directive) {
         if let (Some(link), Ok(frame)) =
             (self.shims.borrow().get(&shim), encode(directive, &mut [0; MAX_FRAME]))

@@ -1,16 +1,15 @@
 //! The file with what outlives the daemon's process.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use super::directory::Root;
 use crate::machine::Stored;
 
 const NAME: &str = "state.json";
+const SET_ASIDE: &str = "state.json.damaged";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -19,58 +18,59 @@ struct Contents<T> {
     state: T,
 }
 
+#[derive(Default)]
 pub struct Store {
-    path: PathBuf,
     written: Option<Stored>,
     /// Why the file is out of date.
     pub trouble: Option<String>,
 }
 
 impl Store {
-    pub fn open(directory: &Path) -> (Self, Stored) {
-        let path = directory.join(NAME);
-        let stored = read(&path).unwrap_or_else(|error| {
-            let aside = path.with_extension("json.damaged");
-            let _ = fs::rename(&path, &aside);
+    pub fn load(root: &Root) -> Stored {
+        read(root).unwrap_or_else(|error| {
+            let _ = root.top().move_to(NAME, &root.top(), SET_ASIDE);
             warn!(
                 cause = error.to_string(),
-                file = ?aside,
+                file = ?root.path().join(SET_ASIDE),
                 "the state file cannot be read, and is set aside; servers are still adopted, but cordons and blame are forgotten"
             );
             Stored::default()
-        });
-        (Self { path, written: None, trouble: None }, stored)
+        })
     }
 
-    pub fn save(&mut self, stored: Stored, may_write: impl FnOnce() -> bool) {
-        if self.written.as_ref() == Some(&stored) || !may_write() {
+    /// Whether the file may have another ledger than this state's.
+    pub fn has_other_ledger(&self, stored: &Stored) -> bool {
+        self.written.as_ref().is_none_or(|written| written.ledger != stored.ledger)
+    }
+
+    pub fn save(&mut self, stored: Stored, root: &Root) {
+        if self.written.as_ref() == Some(&stored) || !root.is_ours() {
             return;
         }
+        let trouble = write(&stored, root).err();
         let trouble =
-            self.write(&stored).err().map(|error| format!("cannot write {:?}: {error}", self.path));
+            trouble.map(|why| format!("cannot write {:?}: {why}", root.path().join(NAME)));
         if let (Some(cause), None) = (&trouble, &self.trouble) {
             warn!(cause, "cordons and blame will not outlive this process");
         }
         (self.written, self.trouble) = (trouble.is_none().then_some(stored), trouble);
     }
 
-    pub fn notice_removal(&mut self) {
-        self.written.take_if(|_| !self.path.exists());
-    }
-
-    fn write(&self, state: &Stored) -> io::Result<()> {
-        let draft = self.path.with_extension("json.new");
-        let mut file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(&serde_json::to_vec(&Contents { version: VERSION, state })?)?;
-        fs::rename(draft, &self.path)
+    pub fn notice_removal(&mut self, root: &Root) {
+        self.written.take_if(|_| root.top().inspect(NAME).is_none());
     }
 }
 
-fn read(path: &Path) -> io::Result<Stored> {
-    let text = match fs::read(path) {
+fn write(state: &Stored, root: &Root) -> io::Result<()> {
+    let text = serde_json::to_vec(&Contents { version: VERSION, state })?;
+    root.top().put_file(NAME, &text, 0o600, &root.top())
+}
+
+fn read(root: &Root) -> io::Result<Stored> {
+    let mut text = Vec::new();
+    match root.top().open_file(NAME) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Stored::default()),
-        text => text?,
+        file => file?.read_to_end(&mut text)?,
     };
     match serde_json::from_slice::<Contents<serde::de::IgnoredAny>>(&text)?.version {
         VERSION => Ok(serde_json::from_slice::<Contents<Stored>>(&text)?.state),

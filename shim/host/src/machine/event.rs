@@ -1,72 +1,17 @@
 //! What the machine is told, and what it asks for.
 
 use std::process::ExitStatus;
-use std::time::Duration;
 
 use mps_shim_mps::control::Answer;
-use mps_shim_mps::log::Entry;
-use mps_shim_mps::usage::Usage;
+use mps_shim_mps::gpus::LostCard;
+use mps_shim_mps::log::{Entry, LogTrouble};
+use mps_shim_mps::usage::{ReadError, Usage};
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::{Directive, Hello, Notice};
 use mps_shim_protocol::operator::Order;
 
-/// Since the Unix epoch, on a clock that never jumps.
-pub type Time = Duration;
-/// A control daemon together with its MPS server.
-pub type ServerId = u32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ShimId(pub u64);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ClientId(pub u64);
-
-/// Where newcomers are sent: a group's own pipe directory, or that of one of its cells.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
-    pub group: usize,
-    pub cell: Option<String>,
-}
-
-impl Place {
-    pub fn common(group: usize) -> Self {
-        Self { group, cell: None }
-    }
-
-    /// Inside the group's. Tenants keep it across upgrades, so a name must always give the same one,
-    /// and it is short enough for a socket's path in any `--directory`.
-    pub fn directory(&self) -> Option<String> {
-        let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        let hash = self.cell.as_ref()?.bytes().fold(0xcbf2_9ce4_8422_2325, fnv);
-        Some(format!("c{:09x}", (hash ^ hash >> 36) & 0xf_ffff_ffff))
-    }
-}
-
-/// What the kernel says of a process.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Identity {
-    /// 0 outside our pid namespace.
-    pub pid: i32,
-    /// In clock ticks. With the pid, it tells the process from any other of this boot.
-    pub started: Option<u64>,
-    pub born: Time,
-    pub uid: Option<u32>,
-    pub command: String,
-    /// The nearest first.
-    pub ancestors: Vec<i32>,
-    pub container: Option<String>,
-    pub container_name: Option<String>,
-    /// A gate's probe or our own trial client, and so no tenant.
-    pub is_probe: bool,
-}
-
-impl Identity {
-    /// Its container's, if that is known.
-    pub fn name(&self) -> Option<String> {
-        let short_id = || Some(self.container.as_ref()?.chars().take(12).collect());
-        self.container_name.clone().or_else(short_id)
-    }
-}
+use super::facts::{ClientId, Identity, Place, ServerId, ShimId};
+use super::stored::StoredServer;
 
 /// How a trial client fared.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,13 +21,26 @@ pub enum Attach {
     Failed(String),
 }
 
+/// A server that an earlier daemon started.
+#[derive(Clone, Debug)]
+pub struct Adopted {
+    pub id: ServerId,
+    pub place: Place,
+    /// In the server's own order. They may not be the group's, if `--gpu` has changed.
+    pub gpus: Vec<Gpu>,
+    pub control_pid: i32,
+    pub is_current: bool,
+    pub stored: Option<StoredServer>,
+}
+
 #[derive(Clone, Debug)]
 pub enum Event {
+    Adopted(Adopted),
     Spawned {
         server: ServerId,
         pid: i32,
     },
-    /// It answers, and has its limits.
+    /// The control daemon answers, and has its limits.
     Started(ServerId),
     Linked(ServerId),
     /// The control daemon could not be started or linked, or has ended by itself.
@@ -94,11 +52,20 @@ pub enum Event {
         server: ServerId,
         entry: Entry,
     },
+    LogTruncated(ServerId),
+    /// The kernel will not report writes to the server's log, so the log is polled.
+    LogUnwatched {
+        server: ServerId,
+        cause: String,
+    },
+    /// Somebody else has set a limit that our options also set.
+    LimitsChanged(ServerId),
     Checked {
         server: ServerId,
         answer: Answer,
+        log_trouble: Option<LogTrouble>,
     },
-    /// `None` says nothing about the server.
+    /// `None` if the trial failed for a reason of its own, which says nothing about the server.
     Tried {
         server: ServerId,
         attach: Option<Attach>,
@@ -108,7 +75,7 @@ pub enum Event {
         server: ServerId,
         pid: i32,
     },
-    /// Its files have been removed, so newcomers cannot reach it.
+    /// The control daemon's own files have been removed, so that nobody can reach it.
     Displaced(ServerId),
     Gone(ServerId),
 
@@ -116,8 +83,8 @@ pub enum Event {
         client: ClientId,
         identity: Identity,
     },
-    /// `Err` is a lack of rights.
-    Covered {
+    /// We have its UVM descriptors. `Err` is a lack of rights.
+    Copied {
         client: ClientId,
         result: Result<(), String>,
     },
@@ -146,8 +113,17 @@ pub enum Event {
     },
     Unregistered(ShimId),
 
-    /// Nothing if `nvidia-smi` failed.
-    Sampled(Vec<Usage>),
+    CardRead {
+        gpu: Gpu,
+        usage: Result<Usage, ReadError>,
+    },
+    /// `is_closed` is false if the process that read it is stuck in the driver.
+    CardClosed {
+        gpu: Gpu,
+        is_closed: bool,
+    },
+    /// All the cards that we are to serve, and that have been lost since before our start.
+    CardsUnlisted(Vec<LostCard>),
     /// Somebody wants fresh figures.
     Watched,
     Ordered(Order),
@@ -166,6 +142,7 @@ pub enum Action {
         place: Place,
     },
     Unlink(Place),
+    SetLimits(ServerId),
     Check(ServerId),
     /// Attach a trial client, as the server's user if it has one.
     Try {
@@ -185,8 +162,7 @@ pub enum Action {
         pid: i32,
         started: Option<u64>,
     },
-    /// Take its UVM descriptors.
-    Cover(ClientId),
+    CopyUvmDescriptors(ClientId),
     /// Report its exit status, which may be gone by the time that it has ended.
     Examine(ClientId),
     Evict(ClientId),
@@ -194,7 +170,9 @@ pub enum Action {
     Release(ClientId),
 
     Tell(ShimId, Directive),
-    Sample(Vec<Gpu>),
+    ReadCard(Gpu),
+    /// Leave no process of ours with the card open.
+    CloseCard(Gpu),
     /// Tenants can attach wherever they will be able to.
     AnnounceReady,
     /// `Err` says why no GPU can be served.

@@ -1,135 +1,95 @@
 //! Every decision of the daemon. It reads no clock and does no I/O, apart from writing to the log.
 //!
-//! A step records what has happened, and then compares how things are with how they should be.
+//! Five modules each own a part of the state, and none of them knows another. This file routes each
+//! event to its owner, passes on what one module has learned to those that need it, and then lets
+//! each compare how things are with how they should be.
 
 mod admission;
 mod blame;
-mod clients;
+mod capacity;
+mod conditions;
 mod event;
-mod holds;
+mod facts;
+mod life;
 mod listing;
-mod memory;
 mod orders;
-mod room;
-mod server;
-mod stages;
+mod servers;
 mod stored;
-mod succession;
+mod tenants;
 #[cfg(test)]
 mod tests;
-mod watchdog;
+mod turn;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::mem;
-use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
-use mps_shim_mps::gpus::Card;
-use mps_shim_protocol::status::host::Departed;
+use mps_shim_protocol::host::Notice;
 
-use self::admission::Shim;
-pub use self::admission::tenant_name;
-use self::blame::Inquiry;
-use self::clients::Client;
-pub use self::event::{Action, Attach, ClientId, Event, Identity, Place, ServerId, ShimId, Time};
-use self::memory::Memory;
-use self::server::Server;
-use self::stored::Ledger;
-pub use self::stored::{Adopted, Stored};
-use self::succession::Cell;
+use self::admission::Admissions;
+use self::blame::Blame;
+use self::capacity::Capacity;
+use self::conditions::Surroundings;
+pub use self::event::{Action, Adopted, Attach, Event};
+pub use self::facts::{ClientId, Group, Identity, Place, ServerId, ShimId, Time, tenant_name};
+use self::life::Life;
+use self::servers::Servers;
+pub use self::stored::{Ledger, Stored, StoredServer};
+use self::tenants::Tenants;
+use self::turn::Turn;
 use crate::options::Rules;
 
-/// One GPU, or several that share each server.
-pub struct Group {
-    pub cards: Vec<Card>,
-    pub directory: PathBuf,
-    counts: Counts,
-    memory: Memory,
-    /// Whom a server's log named for the last fault.
-    blamed_pid: Option<i32>,
-    has_served: bool,
-}
-
-#[derive(Default)]
-struct Counts {
-    faults: u64,
-    evictions: u64,
-    replacements: BTreeMap<String, u64>,
-    departures: BTreeMap<&'static str, u64>,
-}
-
-impl Group {
-    pub fn new(cards: Vec<Card>, directory: PathBuf) -> Self {
-        let (counts, memory) = Default::default();
-        Self { cards, directory, counts, memory, blamed_pid: None, has_served: false }
-    }
-
-    /// That of its first GPU, which names it.
-    pub fn uuid(&self) -> &str {
-        &self.cards[0].uuid.0
-    }
-
-    fn slots(&self) -> usize {
-        self.cards.iter().map(Card::client_slots).sum()
-    }
-}
+/// For a new context to show in the card's figures, with those that follow it closely.
+const READ_AFTER_ARRIVAL: Duration = Duration::from_secs(1);
+/// For the driver to free the memory that we have let go of.
+const READ_AFTER_RELEASE: Duration = Duration::from_millis(300);
 
 pub struct Machine {
     rules: Rules,
-    groups: Vec<Group>,
-    cells: BTreeMap<Place, Cell>,
-    servers: BTreeMap<ServerId, Server>,
-    shims: BTreeMap<ShimId, Shim>,
-    clients: BTreeMap<ClientId, Client>,
-    inquiries: Vec<Inquiry>,
-    ledger: Ledger,
-    departures: VecDeque<Departed>,
-    stop_deadline: Option<Time>,
-    is_announced: bool,
-    /// None while `nvidia-smi` runs.
-    sample_at: Option<Time>,
-    next_server: u32,
-    next_client: u64,
-    now: Time,
+    groups: Rc<Vec<Group>>,
+    tenants: Tenants,
+    servers: Servers,
+    capacity: Capacity,
+    admission: Admissions,
+    blame: Blame,
+    life: Life,
+    last_step: Time,
     wake_at: Option<Time>,
-    actions: Vec<Action>,
 }
 
 impl Machine {
-    pub fn new(rules: Rules, groups: Vec<Group>, first_server: u32, now: Time) -> Self {
+    pub fn new(rules: Rules, ledger: Ledger, first_server: ServerId, now: Time) -> Self {
         Self {
             rules,
-            groups,
-            cells: BTreeMap::new(),
-            servers: BTreeMap::new(),
-            shims: BTreeMap::new(),
-            clients: BTreeMap::new(),
-            inquiries: Vec::new(),
-            ledger: Ledger::default(),
-            departures: VecDeque::new(),
-            stop_deadline: None,
-            is_announced: false,
-            sample_at: Some(now),
-            next_server: first_server,
-            next_client: 0,
-            now,
+            groups: Rc::default(),
+            tenants: Tenants::default(),
+            servers: Servers::new(first_server),
+            capacity: Capacity::default(),
+            admission: Admissions::new(ledger.maintenance),
+            blame: Blame::new(ledger.tenants, ledger.faults),
+            life: Life::default(),
+            last_step: now,
             wake_at: Some(now),
-            actions: Vec::new(),
         }
+    }
+
+    /// The group gets the next index. The next step must tell of the servers that it already has.
+    pub fn add_group(&mut self, group: Group) {
+        self.capacity.open_accounts(self.groups.len(), &group);
+        Rc::make_mut(&mut self.groups).push(group);
     }
 
     /// Give it all that is known at once, since it may end a server that looks empty.
     pub fn step(&mut self, events: impl IntoIterator<Item = Event>, now: Time) -> Vec<Action> {
-        (self.now, self.wake_at) = (now, None);
-        events.into_iter().for_each(|event| self.record(event));
-        self.settle_inquiries();
-        self.settle_holds();
-        self.settle_servers();
-        self.settle_checks();
-        self.settle_shims();
-        self.settle_memory();
-        self.settle_life();
-        mem::take(&mut self.actions)
+        let mut turn = Turn::new(self.last_step, now, self.rules, self.groups.clone());
+        for event in events {
+            self.route(event, &mut turn);
+            self.pass_on_news(&mut turn);
+        }
+        self.settle(&mut turn);
+        let actions;
+        (actions, self.wake_at) = turn.finish();
+        self.last_step = now;
+        actions
     }
 
     /// When time alone calls for the next step.
@@ -137,49 +97,141 @@ impl Machine {
         self.wake_at
     }
 
-    pub fn group(&self, index: usize) -> &Group {
-        &self.groups[index]
-    }
-
-    fn record(&mut self, event: Event) {
+    fn route(&mut self, event: Event, turn: &mut Turn) {
+        let Self { tenants, servers, capacity, admission, .. } = self;
         match event {
-            Event::Spawned { server, pid } => self.spawned(server, pid),
-            Event::Started(server) => self.started(server),
-            Event::Linked(server) => self.linked(server),
-            Event::Failed { server, why } => self.failed(server, why),
-            Event::Logged { server, entry } => self.logged(server, entry),
-            Event::Checked { server, answer } => self.checked(server, answer),
-            Event::Tried { server, attach } => self.tried(server, attach),
-            Event::ServerDied { server, pid } => self.server_died(server, pid),
-            Event::Displaced(server) => self.displaced(server),
-            Event::Gone(server) => drop(self.servers.remove(&server)),
-            Event::Identified { client, identity } => self.identified(client, identity),
-            Event::Covered { client, result } => self.covered(client, result),
-            Event::Exiting { client, status } => self.exiting(client, status),
-            Event::Ended(client) => self.ended(client),
-            Event::Evicted(client) => self.evicted(client),
-            Event::Registered { shim, group, identity, hello } => {
-                self.registered(shim, group, identity, hello)
+            Event::Adopted(adopted) => servers.adopt(adopted, turn),
+            Event::Spawned { server, pid } => servers.spawned(server, pid),
+            Event::Started(server) => servers.started(server, turn),
+            Event::Linked(server) => servers.linked(server, turn),
+            Event::Failed { server, why } => servers.failed(server, why, turn),
+            Event::Logged { server, entry } => servers.logged(server, entry, turn),
+            Event::LogTruncated(server) => servers.log_truncated(server, turn),
+            Event::LogUnwatched { server, cause } => servers.log_unwatched(server, cause, turn),
+            Event::LimitsChanged(server) => servers.restore_limits(server, turn),
+            Event::Checked { server, answer, log_trouble } => {
+                servers.checked(server, answer, log_trouble, &|pid| tenants.command_of(pid), turn)
             }
-            Event::Introduced { shim, number, identity } => self.introduced(shim, number, identity),
-            Event::Told { shim, notice } => self.told(shim, notice),
-            Event::Unregistered(shim) => self.unregistered(shim),
-            Event::Sampled(usage) => self.sampled(usage),
-            Event::Watched => self.sample_within(Duration::ZERO),
-            Event::Ordered(order) => self.obey(order),
-            Event::Stop => self.stop(),
+            Event::Tried { server, attach } => servers.tried(server, attach, turn),
+            Event::ServerDied { server, pid } => {
+                servers.mps_server_died(server, pid, tenants.uses(server), turn)
+            }
+            Event::Displaced(server) => servers.displaced(server, turn),
+            Event::Gone(server) => {
+                servers.gone(server);
+                capacity.forget_server(server);
+            }
+
+            Event::Identified { client, identity } => tenants.identified(client, identity, turn),
+            Event::Copied { client, result } => tenants.descriptors_copied(client, result),
+            Event::Exiting { client, status } => tenants.exiting(client, status),
+            Event::Ended(client) => tenants.ended(client, turn),
+            Event::Evicted(client) => tenants.evicted(client, turn),
+
+            Event::Registered { shim, group, identity, hello } => {
+                let cell = hello.cell.clone();
+                let name = tenants.register(shim, group, identity, hello);
+                admission.register(shim, group, name, cell);
+                self.blame.remember_containers(tenants.containers());
+            }
+            Event::Introduced { shim, number, identity } => {
+                let server = admission.place_of(shim).and_then(|place| servers.current(&place));
+                tenants.introduced(shim, number, identity, server, turn);
+            }
+            Event::Told { shim, notice } => match notice {
+                Notice::Starting => admission.ask(shim, turn),
+                Notice::Running { directory } => admission.runs(shim, directory, turn),
+                Notice::Faulted { client, .. } => {
+                    tenants.servers_of(shim, client).for_each(|server| servers.check_soon(server))
+                }
+                Notice::Departed { client, how } => tenants.departed(shim, client, how, turn),
+                Notice::Hello(_) | Notice::Attached { .. } => {}
+            },
+            Event::Unregistered(shim) => {
+                tenants.unregister(shim, turn);
+                admission.unregister(shim);
+            }
+
+            Event::CardRead { gpu, usage } => {
+                usage.iter().for_each(|usage| tenants.see_memory(usage, capacity::INTERVAL, turn));
+                capacity.card_read(&gpu, usage, turn);
+            }
+            Event::CardClosed { gpu, is_closed } => capacity.card_closed(&gpu, is_closed),
+            Event::CardsUnlisted(cards) => capacity.note_unlisted(cards),
+            Event::Watched => capacity.read_all_soon(turn),
+            Event::Ordered(order) => self.obey(order, turn),
+            Event::Stop => self.life.stop(turn),
         }
     }
 
-    /// Whether this time has come. If not, there will be a step when it has.
-    fn has_come(&mut self, time: Time) -> bool {
-        if time > self.now {
-            self.wake_at = Some(self.wake_at.map_or(time, |earlier| earlier.min(time)));
+    fn pass_on_news(&mut self, turn: &mut Turn) {
+        let Self { tenants, servers, capacity, blame, .. } = self;
+        for news in servers.take_news() {
+            match news {
+                servers::News::Seen { server, group, sighting } => {
+                    tenants.sighted(server, group, sighting, turn)
+                }
+                servers::News::Faulted(fault) => {
+                    capacity.read_within(fault.place.group, Duration::ZERO, turn);
+                    blame.open_inquiry(&tenants.involved(fault.server), fault, turn);
+                }
+                servers::News::WorkCancelled { server, gpus, arrived_by } => {
+                    blame.locate_fault(server, gpus.as_ref());
+                    tenants.poison(server, gpus.as_ref(), arrived_by, turn);
+                }
+                servers::News::Died { server, place } => {
+                    blame.record_server_death(&place, &tenants.involved(server), turn)
+                }
+                servers::News::Lost { server, reason } => {
+                    tenants.lose_server(server, &reason, turn)
+                }
+                servers::News::Full(server) => {
+                    capacity.note_slot_limit(server, tenants.occupancy_of(server).contexts)
+                }
+                servers::News::Overstayed(pids) => tenants.evict(&pids, turn),
+            }
         }
-        time <= self.now
+        for news in self.tenants.take_news() {
+            match news {
+                tenants::News::Joined { shim, server } => {
+                    let Some(place) = self.servers.place_of(server) else { continue };
+                    let (admission, surroundings) = self.admission_and_surroundings();
+                    admission.check_arrival(shim, &place, &surroundings, turn);
+                }
+                tenants::News::ContextOpened { group } => {
+                    self.capacity.read_within(group, READ_AFTER_ARRIVAL, turn)
+                }
+                tenants::News::Released { group } => {
+                    self.capacity.read_within(group, READ_AFTER_RELEASE, turn)
+                }
+            }
+        }
     }
 
-    fn since(&self, time: Time) -> Duration {
-        self.now.saturating_sub(time)
+    /// The order matters. A verdict may restrict a tenant that is about to be admitted, and a server
+    /// may end only once the holds on it have.
+    fn settle(&mut self, turn: &mut Turn) {
+        if self.blame.settle(|server| self.tenants.involved(server), turn) {
+            self.blame.remember_containers(self.tenants.containers());
+        }
+        self.tenants.settle(turn);
+        let demand = self.demand();
+        self.servers.settle(&demand, turn);
+        self.pass_on_news(turn);
+        // A server that was ended just now has taken its clients with it.
+        self.tenants.settle(turn);
+        self.pass_on_news(turn);
+        if !self.blame.has_inquiries() {
+            self.tenants.forget_the_departed(turn);
+        }
+        let (admission, surroundings) = self.admission_and_surroundings();
+        admission.settle(&surroundings, turn);
+        self.capacity.settle(&self.vacated_groups(), turn);
+        self.life.settle(&self.progress(), turn);
+    }
+
+    fn admission_and_surroundings(&mut self) -> (&mut Admissions, Surroundings<'_>) {
+        let Self { rules, groups, tenants, servers, capacity, admission, blame, life, .. } = self;
+        (admission, Surroundings { rules, groups, tenants, servers, capacity, blame, life })
     }
 }

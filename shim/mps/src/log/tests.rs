@@ -92,5 +92,45 @@ fn with_no_status_a_fault_lasts_while_a_client_with_a_sticky_error_does() {
 fn an_adopted_server_s_log_need_not_tell_of_its_earlier_clients() {
     let mut log = Log::default();
     let found = [[7], [7], [7], [8], [8]].map(|pids| log.compare(&mut listing(&pids)));
-    assert_eq!(found, [None, None, None, None, Some(Unreadable)]);
+    assert_eq!(found, [None, None, None, None, Some(LogTrouble::NotUnderstood)]);
+}
+
+#[test]
+fn a_log_that_stops_repeating_our_questions_is_silent() {
+    let mut log = Log::default();
+    let found = [false, true, false, true].map(|is_written| {
+        is_written.then(|| log.read("[ Control 2] Cmd:get_server_list"));
+        log.compare(&mut [])
+    });
+    assert_eq!(found, [None, None, Some(LogTrouble::Silent), None]);
+}
+
+#[test]
+fn a_context_s_gpu_and_a_fault_s_are_told() {
+    let gpu = Gpu("GPU-0f447d8a-e03f-6ad2-a23f-2815fa99bcf0".into());
+    for uuid in [&gpu.0, "0xf447d8a-0xe03f6ad2-0xa23f2815-0xfa99bcf0"] {
+        let lines = [
+            &format!("Device NVIDIA H200 (uuid {uuid}) is associated"),
+            "Status of client {PID: 7, Context ID: 1} is ACTIVE",
+            "The following devices will be reset:",
+            "1",
+            "The following client process have a sticky error set:",
+            "7",
+        ];
+        let found = read("Server", &lines);
+        let is_right = matches!(found[..], [ContextLocated { pid: 7, device }, DeviceReset(1)] if device.is(&gpu));
+        assert!(is_right, "{found:?}");
+    }
+}
+
+#[test]
+fn a_quit_counts_unless_it_is_refused() {
+    for (lines, expected) in [
+        (["Cmd: quit -t 5", "UI closed"], &[Quitting][..]),
+        (["Cmd:shutdown_server 9", "UI closed"], &[Quitting]),
+        (["Cmd:quit", "Not enough privilege to execute quit command"], &[]),
+        (["Cmd:shutdown_server 5", "Server 5 not found"], &[]),
+    ] {
+        assert_eq!(read("Control", &lines), expected, "{lines:?}");
+    }
 }

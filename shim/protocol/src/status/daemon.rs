@@ -75,6 +75,10 @@ pub enum State {
     Dead,
     /// There is none, on the operator's orders.
     Evacuated,
+    /// The driver can no longer reach the card.
+    Lost,
+    /// The driver asks for a reset or a reboot.
+    NeedsReset,
     #[serde(other)]
     Unknown,
 }

@@ -3,7 +3,7 @@
 //! Pids are those of the daemon's namespace, and 0 for a process outside it.
 
 use serde::{Deserialize, Serialize};
-use strum::Display;
+use strum::{Display, EnumIter};
 
 use super::daemon::State;
 use crate::{Departure, Gpu};
@@ -23,14 +23,17 @@ pub struct Card {
     /// Which MIG instance of that GPU it is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mig_device: Option<u32>,
+    /// Empty for a card that has been lost since before the daemon's start.
     pub uuid: String,
     /// The cordon's name, or `stopping`, or else the control daemon's [`State`].
     pub state: String,
     pub detail: Option<String>,
     pub cordon: Option<Cordon>,
+    /// What the daemon can't see of it now. `detail` has the same words.
+    pub blind: Vec<Blindness>,
     pub memory_used_bytes: Option<u64>,
     pub memory_total_bytes: Option<u64>,
-    /// Since `nvidia-smi` was asked.
+    /// Since the card was read.
     pub memory_age_seconds: Option<f64>,
     /// For how long several servers have had clients, and so taken turns.
     pub split_seconds: Option<f64>,
@@ -65,6 +68,29 @@ pub enum Cordon {
     Cordoned,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blindness {
+    pub to: BlindTo,
+    /// The cause, and what the daemon does instead.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumIter)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum BlindTo {
+    /// The card's memory, users and health.
+    Card,
+    /// A control daemon's answers.
+    Checks,
+    /// What a server's log tells.
+    Log,
+    /// When that log is written to.
+    LogWrites,
+    #[serde(other)]
+    Unknown,
+}
+
 /// A control daemon, with its MPS server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -83,6 +109,8 @@ pub struct Server {
 #[serde(default)]
 pub struct Tenant {
     pub name: String,
+    /// Its Compose project.
+    pub project: Option<String>,
     /// Its id.
     pub container: Option<String>,
     pub cell: Option<String>,
@@ -115,6 +143,7 @@ pub struct Client {
 #[serde(default)]
 pub struct Culprit {
     pub name: String,
+    pub project: Option<String>,
     pub faults_blamed: u64,
     pub last_fault_unix_seconds: Option<f64>,
     pub last_fault_gpu: Option<Gpu>,
@@ -146,8 +175,17 @@ pub struct Fault {
     pub cell: Option<String>,
     /// None where it is unknown.
     pub culprit: Option<String>,
+    /// The culprit's Compose project.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project: Option<String>,
     pub cause: String,
+    /// Where the culprit is unknown, the tenants whose deaths could explain the fault.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub suspects: Vec<String>,
     pub victims: Vec<String>,
+    /// The victims again, as [`qualified`] writes them, if any has a project.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub victims_with_projects: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -156,8 +194,14 @@ pub struct Departed {
     pub unix_seconds: f64,
     pub gpu: String,
     pub tenant: String,
+    pub project: Option<String>,
     pub pid: i32,
     /// None where it is unknown.
     pub how: Option<Departure>,
     pub covered: bool,
+}
+
+/// A tenant's name as it is shown: `project/name` if it is a service of a Compose project.
+pub fn qualified(name: &str, project: Option<&str>) -> String {
+    project.map_or_else(|| name.into(), |project| format!("{project}/{name}"))
 }

@@ -19,9 +19,10 @@ use crate::log::{self, control_log};
 use crate::protocol3::COMPLAINT;
 
 const PID_FILE: &str = "nvidia-cuda-mps-control.pid";
+const LOCK: &str = "control_lock";
 const FILES: [(&str, u32); 5] = [
     ("control", 0o666),
-    ("control_lock", 0o666),
+    (LOCK, 0o666),
     ("control_privileged", 0o755),
     ("log", 0o777),
     (PID_FILE, 0o666),
@@ -90,7 +91,7 @@ fn send_commands(commands: impl IntoIterator<Item = io::Result<String>>) -> io::
 
 fn run_daemon(background: bool, multi_user: bool, is_v3: bool) -> io::Result<()> {
     let directory = machine::pipe_directory();
-    let (mut pid_file, listener, _privileged) = occupy(&directory)?;
+    let (mut pid_file, listener, _kept_open) = occupy(&directory)?;
     let mut server_log = None;
     if background {
         // SAFETY: this process has one thread.
@@ -118,17 +119,14 @@ fn run_daemon(background: bool, multi_user: bool, is_v3: bool) -> io::Result<()>
 }
 
 /// Makes the pipe directory's files, in place of any that a dead daemon left.
-fn occupy(directory: &Path) -> io::Result<(File, Channel, Channel)> {
+fn occupy(directory: &Path) -> io::Result<(File, Channel, (File, Channel))> {
     fs::create_dir_all(directory)?;
-    let pid_file = File::options().create(true).append(true).open(directory.join(PID_FILE))?;
-    pid_file
-        .try_lock()
-        .map_err(|_| Error::other("An instance of this daemon is already running"))?;
-    pid_file.set_len(0)?;
-    for (name, _) in FILES.iter().filter(|(name, _)| *name != PID_FILE) {
+    let lock = File::options().create(true).append(true).open(directory.join(LOCK))?;
+    lock.try_lock().map_err(|_| Error::other("An instance of this daemon is already running"))?;
+    for (name, _) in FILES.iter().filter(|(name, _)| *name != LOCK) {
         let _ = fs::remove_file(directory.join(name));
     }
-    File::create(directory.join("control_lock"))?;
+    let pid_file = File::create(directory.join(PID_FILE))?;
     unistd::mkfifo(&directory.join("log"), Mode::S_IRWXU)?;
     // A path can have room for `control` and none for this name, which nothing here connects to.
     let privileged = Channel::listen(&directory.join("p"))?;
@@ -137,5 +135,5 @@ fn occupy(directory: &Path) -> io::Result<(File, Channel, Channel)> {
     for (name, mode) in FILES {
         fs::set_permissions(directory.join(name), Permissions::from_mode(mode))?;
     }
-    Ok((pid_file, listener, privileged))
+    Ok((pid_file, listener, (lock, privileged)))
 }

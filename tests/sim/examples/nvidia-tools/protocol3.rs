@@ -2,7 +2,6 @@
 //! fault and the complaints are guesses.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 
 use mps_shim_sim::{limits, machine};
 
@@ -59,8 +58,9 @@ impl Daemon {
     fn create(&mut self, name: &str, uid: u32) -> Option<()> {
         let pipes = machine::pipe_directory().join(name);
         fs::create_dir_all(pipes.join("default")).ok()?;
-        symlink("../control", pipes.join("control")).ok()?;
-        symlink("../control", pipes.join("default/control")).ok()?;
+        for socket in ["control", "default/control"] {
+            fs::hard_link(pipes.with_file_name("control"), pipes.join(socket)).ok()?;
+        }
         self.server_log = Some(log::open(&format!("{name}/server.log")).ok()?);
         self.server_name = Some(name.into());
         self.start_server(uid);

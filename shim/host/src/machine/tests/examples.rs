@@ -3,7 +3,8 @@ use mps_shim_protocol::host::{Admission, Directive, Notice};
 use mps_shim_protocol::{Code, Departure};
 use prometheus_client::registry::Registry;
 
-use super::world::{KILLED, SUCCESS, World, identity};
+use super::world::World;
+use super::{KILLED, SUCCESS, gpu, identity};
 use crate::machine::{Event, Identity, Place};
 
 /// For how many milliseconds client 1 is held after it has ended and `then` has happened.
@@ -18,13 +19,13 @@ fn hold(world: &mut World, status: i32, then: impl FnOnce(&mut World)) -> u128 {
 
 fn with_a_client() -> World {
     let mut world = World::new("");
-    world.attach(1, None);
+    world.attach(1);
     world
 }
 
 #[test]
 fn only_a_client_that_left_by_itself_makes_way_for_the_next_job() {
-    let next_job = |world: &mut World| world.attach(2, None);
+    let next_job = |world: &mut World| world.attach(2);
     assert_eq!(hold(&mut with_a_client(), SUCCESS, |_| {}), 3000);
     assert_eq!(hold(&mut with_a_client(), SUCCESS, next_job), 20);
     assert_eq!(hold(&mut with_a_client(), KILLED, next_job), 3000);
@@ -33,15 +34,25 @@ fn only_a_client_that_left_by_itself_makes_way_for_the_next_job() {
 #[test]
 fn a_fault_ends_every_hold_on_its_server() {
     let mut world = with_a_client();
-    world.attach(2, None);
+    world.attach(2);
     assert_eq!(hold(&mut world, KILLED, |world| world.fault(2)), 0);
+}
+
+#[test]
+fn a_fault_ends_no_hold_on_the_other_gpu_of_a_group() {
+    for (named, held) in [(2, 3000), (3, 0)] {
+        let mut world = World::new("");
+        (1..=3).for_each(|pid| world.attach_at(pid, &Place::common(1)));
+        assert_eq!(hold(&mut world, KILLED, |world| world.fault(named)), held);
+        assert_eq!(world.machine.history().faults[0].gpu, gpu(1 + named as u32 % 2).0);
+    }
 }
 
 #[test]
 fn a_client_that_outlived_a_fault_is_held_again() {
     let mut world = World::new("");
-    let shim = world.ask(1, "survivor", None);
-    world.attach(1, None);
+    let shim = world.ask(1, "survivor");
+    world.attach(1);
     world.tell([Event::Introduced { shim, number: 7, identity: identity(1) }]);
     world.tell([Event::Told { shim, notice: Notice::Faulted { client: 7, code: Code(710) } }]);
     world.log(world.current(), &[Entry::ContextClosed(1), Entry::ContextOpened(1)]);
@@ -58,17 +69,17 @@ fn the_pid_of_a_dead_client_that_is_still_listed_is_never_followed_again() {
     world.wait(60_000);
     assert!(world.followed.is_empty());
     world.end(1, KILLED);
-    world.wait(3000);
-    assert!(world.machine.clients.is_empty());
+    world.wait(10_000);
+    assert!(world.machine.tenants.known_pids().is_empty());
 }
 
 #[test]
 fn a_shim_s_word_counts_for_its_own_clients_alone() {
     for (speaker, container, held) in [(1, None, 0), (2, None, 3000), (2, Some("other"), 3000)] {
         let mut world = World::new("");
-        world.ask(1, "owner", None);
-        world.attach(1, None);
-        let shim = world.ask(speaker, "speaker", None);
+        world.ask(1, "owner");
+        world.attach(1);
+        let shim = world.ask(speaker, "speaker");
         let identity = Identity { container: container.map(Into::into), ..identity(1) };
         world.tell([Event::Introduced { shim, number: 7, identity }]);
         let notice = Notice::Departed { client: 7, how: Departure::Drained };
@@ -83,7 +94,7 @@ fn a_shim_s_word_counts_for_its_own_clients_alone() {
 fn those_just_admitted_count_against_the_room() {
     let mut world = World::new("");
     let has_room = |pid| {
-        let shim = world.ask(pid, "one of many", None);
+        let shim = world.ask(pid, "one of many");
         let told = world.last_told(shim);
         matches!(told, Some(Directive::Admission(Admission::Granted { has_room: true, .. })))
     };
@@ -97,7 +108,7 @@ fn a_wedge_ends_running_clients_only_by_choice() {
     {
         let mut world = World::new(&format!("--on-wedge {on_wedge}"));
         let first = world.current();
-        world.attach(1, None);
+        world.attach(1);
         world.servers.entry(first).and_modify(|server| server.is_wedged = true);
         world.wait(12_000);
         let found = (world.current() != first, !world.servers.contains_key(&first));
@@ -137,12 +148,12 @@ fn a_cell_s_directory_is_the_same_in_every_release() {
 fn labels_and_records_are_bounded_however_many_names_there_are() {
     let mut world = World::new("");
     for pid in 1..=300 {
-        world.attach(pid, None);
+        world.attach(pid);
         world.fault(pid);
         world.end(pid, SUCCESS);
         world.wait(4000);
     }
-    (1001..=1100).for_each(|pid| _ = world.ask(pid, &format!("tenant{pid}"), None));
+    (1001..=1100).for_each(|pid| _ = world.ask(pid, &format!("tenant{pid}")));
     let (mut registry, mut text) = (Registry::default(), String::new());
     crate::metrics::register(&world.machine, world.now, &mut registry);
     prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();

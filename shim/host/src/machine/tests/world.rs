@@ -1,4 +1,5 @@
-//! One GPU's servers, links and processes. It asserts what must hold at each of the machine's actions.
+//! The servers, links, cards and processes of two groups. It asserts what must hold at each of the
+//! machine's actions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -7,28 +8,27 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use mps_shim_mps::control::{self, Answer};
-use mps_shim_mps::gpus::Card;
-use mps_shim_mps::log::Entry;
-use mps_shim_mps::usage::Usage;
+use mps_shim_mps::log::{DeviceUuid, Entry, LogTrouble};
+use mps_shim_mps::usage::{ReadError, Usage, User};
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::{Admission, Directive, Hello, Notice};
 
-use crate::machine::room::MOST_SERVERS;
+use super::{EPOCH, GROUPS, empty_card, gpu, groups, identity, rules, shim_pid};
+use crate::machine::servers::MOST_SERVERS;
 use crate::machine::*;
 use crate::options::{OnWedge, Rules};
 
-pub const GPU: &str = "GPU-a";
-pub const KILLED: i32 = 9;
-pub const SUCCESS: i32 = 0;
-pub const FAILURE: i32 = 3 << 8;
 const START: Duration = Duration::from_millis(300);
 
-#[derive(Default)]
 pub struct Server {
-    pub clients: BTreeSet<i32>,
+    pub place: Place,
+    /// Each client's pid, with the position of its GPU in the group.
+    pub clients: BTreeMap<i32, usize>,
     pub poisoned: BTreeSet<i32>,
     pub is_wedged: bool,
     pub is_dead: bool,
+    /// What it logs is lost.
+    pub is_log_silent: bool,
     has_limits_at: Time,
 }
 
@@ -36,52 +36,53 @@ pub struct World {
     pub machine: Machine,
     pub now: Time,
     pub servers: BTreeMap<ServerId, Server>,
-    pub links: BTreeMap<Option<String>, ServerId>,
+    pub links: BTreeMap<Place, ServerId>,
     pub told: Vec<(ShimId, Directive)>,
     /// When each pid's descriptors were closed.
     pub released: BTreeMap<i32, Time>,
-    pub is_exclusive: bool,
-    pub has_exited: bool,
     pub followed: BTreeMap<ClientId, i32>,
+    pub is_exclusive: bool,
+    pub lost_cards: BTreeSet<Gpu>,
+    pub open_cards: BTreeSet<Gpu>,
+    pub has_exited: bool,
     rules: Rules,
     coming: Vec<(Time, Event)>,
+    restarts: u32,
 }
 
-fn machine(rules: Rules, first_server: u32, now: Time) -> Machine {
-    let card = Card {
-        index: 0,
-        uuid: Gpu(GPU.into()),
-        name: String::new(),
-        driver: "580".into(),
-        mig: None,
-    };
-    Machine::new(rules, vec![Group::new(vec![card], "/pipes".into())], first_server, now)
+fn machine(rules: Rules, ledger: Ledger, first_server: ServerId, now: Time) -> Machine {
+    let mut machine = Machine::new(rules, ledger, first_server, now);
+    groups().into_iter().for_each(|group| machine.add_group(group));
+    machine
 }
 
 impl World {
     pub fn new(options: &str) -> Self {
-        let (rules, now) = (super::rules(options), Duration::from_secs(1_800_000_000));
-        let (servers, links, told, released, followed, coming) = Default::default();
-        let (machine, is_exclusive, has_exited) = (machine(rules, 1, now), false, false);
+        let (servers, links, told, released, followed, lost_cards, open_cards, coming) =
+            Default::default();
         let mut world = Self {
-            machine,
-            now,
+            machine: machine(rules(options), Ledger::default(), 1, EPOCH),
+            now: EPOCH,
             servers,
             links,
             told,
             released,
-            is_exclusive,
-            has_exited,
             followed,
-            rules,
+            is_exclusive: false,
+            lost_cards,
+            open_cards,
+            has_exited: false,
+            rules: rules(options),
             coming,
+            restarts: 0,
         };
         world.wait(1000);
         world
     }
 
+    /// That of GPU 0.
     pub fn current(&self) -> ServerId {
-        self.links[&None]
+        self.links[&Place::common(0)]
     }
 
     pub fn tell(&mut self, events: impl IntoIterator<Item = Event>) {
@@ -89,9 +90,12 @@ impl World {
         for _ in 0..100 {
             let actions = self.machine.step(mem::take(&mut events), self.now);
             actions.into_iter().for_each(|action| events.extend(self.carry_out(action)));
-            assert!(self.servers.len() <= MOST_SERVERS);
+            for group in 0..GROUPS.len() {
+                let here = self.servers.values().filter(|server| server.place.group == group);
+                assert!(here.count() <= MOST_SERVERS);
+            }
             if events.is_empty() {
-                return assert!(self.machine.wake_at().is_none_or(|time| time > self.now));
+                return;
             }
         }
         panic!("it never comes to rest");
@@ -104,8 +108,8 @@ impl World {
             .filter(|&next| next <= end && !self.has_exited)
         {
             self.now = next;
-            let due: Vec<_> =
-                self.coming.extract_if(.., |it| it.0 <= next).map(|it| it.1).collect();
+            let due = self.coming.extract_if(.., |it| it.0 <= next).map(|it| it.1);
+            let due: Vec<_> = due.collect();
             self.tell(due);
         }
         self.now = end;
@@ -118,39 +122,36 @@ impl World {
 
     fn carry_out(&mut self, action: Action) -> Option<Event> {
         match action {
-            Action::Start { server, .. } => {
-                self.servers.insert(
-                    server,
-                    Server { has_limits_at: self.now + START, ..Server::default() },
-                );
-                self.later(START, Event::Started(server))
+            Action::Start { server: id, place } => {
+                let (clients, poisoned, is_wedged, is_dead, is_log_silent) = Default::default();
+                let has_limits_at = self.now + START;
+                let server = Server {
+                    place,
+                    clients,
+                    poisoned,
+                    is_wedged,
+                    is_dead,
+                    is_log_silent,
+                    has_limits_at,
+                };
+                self.servers.insert(id, server);
+                self.later(START, Event::Started(id))
             }
             Action::Link { server, place } => {
-                assert!(
-                    self.now >= self.servers[&server].has_limits_at,
-                    "linked before its limits"
-                );
-                self.links.insert(place.directory(), server);
+                assert!(self.now >= self.servers[&server].has_limits_at, "linked with no limits");
+                self.links.insert(place, server);
                 Some(Event::Linked(server))
             }
-            Action::Unlink(place) => self.links.remove(&place.directory()).and(None),
+            Action::Unlink(place) => self.links.remove(&place).and(None),
             Action::Check(server) => self.answer(server),
             Action::Try { server, .. } => {
-                let works = !self.is_exclusive || self.servers.keys().next() == Some(&server);
-                let attach =
-                    Some(if works { Attach::Attached } else { Attach::Failed("805".into()) });
-                self.later(START, Event::Tried { server, attach })
+                let group = self.servers[&server].place.group;
+                let first = self.servers.iter().find(|(_, it)| it.place.group == group);
+                let works = !self.is_exclusive || first.is_some_and(|(&id, _)| id == server);
+                let attach = if works { Attach::Attached } else { Attach::Failed("805".into()) };
+                self.later(START, Event::Tried { server, attach: Some(attach) })
             }
-            Action::End(id) => {
-                let server = self.servers.remove(&id).expect("a server is ended once");
-                let is_forced = self.rules.on_wedge == OnWedge::Replace && server.is_wedged;
-                let is_overdue = self.machine.stop_deadline().is_some_and(|time| self.now >= time);
-                let may_end =
-                    server.clients.is_empty() || server.is_dead || is_forced || is_overdue;
-                assert!(may_end, "a server was ended under its clients");
-                assert!(self.links.values().all(|&linked| linked != id), "a link leads nowhere");
-                self.later(START, Event::Gone(id))
-            }
+            Action::End(id) => self.end_server(id),
             Action::Follow { client, pid, .. } if self.server_of(pid).is_none() => {
                 Some(Event::Ended(client))
             }
@@ -158,76 +159,111 @@ impl World {
                 self.followed.insert(client, pid);
                 Some(Event::Identified { client, identity: identity(pid) })
             }
-            Action::Cover(client) => Some(Event::Covered { client, result: Ok(()) }),
+            Action::CopyUvmDescriptors(client) => Some(Event::Copied { client, result: Ok(()) }),
             Action::Release(client) => {
                 self.released.insert(self.followed.remove(&client)?, self.now).and(None)
             }
             Action::Tell(shim, directive) => {
-                if let Directive::Admission(Admission::Granted { directory, .. }) = &directive {
-                    assert!(self.links.contains_key(directory), "admitted to no server");
+                if let Directive::Admission(Admission::Granted { .. }) = &directive {
+                    let place = self.machine.admission.place_of(shim).unwrap();
+                    assert!(self.links.contains_key(&place), "admitted to no server");
                 }
                 self.told.push((shim, directive));
                 None
             }
-            Action::Sample(_) => {
-                let (gpu, is_exclusive) = (Gpu(GPU.into()), self.is_exclusive);
-                let (used_bytes, total_bytes) = (Some(0), Some(80 << 30));
-                let usage = Usage {
-                    gpu,
-                    used_bytes,
-                    total_bytes,
-                    is_exclusive,
-                    users: Vec::new(),
-                    recovery_action: None,
+            Action::ReadCard(gpu) => {
+                self.open_cards.insert(gpu.clone());
+                let usage = match self.lost_cards.contains(&gpu) {
+                    true => Err(ReadError::Lost("off the bus".into())),
+                    false => Ok(self.usage(&gpu)),
                 };
-                self.later(START, Event::Sampled(vec![usage]))
+                self.later(START, Event::CardRead { gpu, usage })
             }
-            // A daemon that can serve nothing is started again.
-            Action::Exit(Err(_)) => None,
+            Action::CloseCard(gpu) => {
+                self.open_cards.remove(&gpu);
+                Some(Event::CardClosed { gpu, is_closed: true })
+            }
             Action::Exit(Ok(())) => mem::replace(&mut self.has_exited, true).then_some(None)?,
-            Action::Watch { .. }
+            // A daemon that can serve nothing is started again.
+            Action::Exit(Err(_))
+            | Action::SetLimits(_)
+            | Action::Watch { .. }
             | Action::Examine(_)
             | Action::Evict(_)
             | Action::AnnounceReady => None,
         }
     }
 
+    fn usage(&self, of: &Gpu) -> Usage {
+        let mut users = Vec::new();
+        for Server { place, clients, .. } in self.servers.values() {
+            let here = clients.iter().filter(|(_, at)| gpu(GROUPS[place.group][**at]) == *of);
+            let (program, bytes) = (String::new, None);
+            users.extend(here.map(|(&pid, _)| User {
+                pid,
+                program: program(),
+                bytes,
+                is_server: false,
+            }));
+        }
+        Usage { is_exclusive: self.is_exclusive, users, ..empty_card(of) }
+    }
+
+    fn end_server(&mut self, id: ServerId) -> Option<Event> {
+        let server = self.servers.remove(&id).expect("a server is ended once");
+        let is_forced = self.rules.on_wedge == OnWedge::Replace && server.is_wedged;
+        let is_overdue = self.machine.stop_deadline().is_some_and(|time| self.now >= time);
+        let may_end = server.clients.is_empty() || server.is_dead || is_forced || is_overdue;
+        assert!(may_end, "a server was ended under its clients");
+        assert!(self.links.values().all(|&linked| linked != id), "a link leads nowhere");
+        self.later(START, Event::Gone(id))
+    }
+
     fn answer(&mut self, id: ServerId) -> Option<Event> {
         let server = &self.servers[&id];
         let state = if server.poisoned.is_empty() { "ACTIVE" } else { "FAULT" }.into();
-        let listed =
-            control::Server { pid: 1, state, clients: server.clients.iter().copied().collect() };
+        let clients = server.clients.keys().copied().collect();
+        let listed = vec![control::Server { pid: 1, state, clients }];
         let (delay, answer) = match server.is_wedged {
             true => (self.rules.check_timeout, Answer::Missed("silent".into())),
-            false => (Duration::from_millis(20), Answer::Servers(vec![listed])),
+            false => (Duration::from_millis(20), Answer::Servers(listed)),
         };
-        self.later(delay, Event::Checked { server: id, answer })
+        let log_trouble = (server.is_log_silent && !server.is_wedged).then_some(LogTrouble::Silent);
+        self.later(delay, Event::Checked { server: id, answer, log_trouble })
     }
 
     pub fn server_of(&self, pid: i32) -> Option<ServerId> {
-        self.servers.iter().find(|(_, server)| server.clients.contains(&pid)).map(|(&id, _)| id)
+        self.servers.iter().find(|(_, it)| it.clients.contains_key(&pid)).map(|(&id, _)| id)
     }
 
     pub fn log(&mut self, server: ServerId, entries: &[Entry]) {
-        self.tell(entries.iter().map(|&entry| Event::Logged { server, entry }));
+        if !self.servers[&server].is_log_silent {
+            self.tell(entries.iter().map(|&entry| Event::Logged { server, entry }));
+        }
     }
 
-    /// Nothing happens if newcomers cannot get in there.
-    pub fn attach(&mut self, pid: i32, directory: Option<String>) {
-        let Some(&id) = self.links.get(&directory) else { return };
-        if let Some(server) =
-            self.servers.get_mut(&id).filter(|it| !it.is_wedged && it.poisoned.is_empty())
-        {
-            server.clients.insert(pid);
-            self.log(id, &[Entry::Served, Entry::Attached(pid), Entry::ContextOpened(pid)]);
-        }
+    /// To the common server of GPU 0.
+    pub fn attach(&mut self, pid: i32) {
+        self.attach_at(pid, &Place::common(0));
+    }
+
+    /// In a group, odd and even pids use different GPUs. Nothing happens if newcomers can't get in.
+    pub fn attach_at(&mut self, pid: i32, place: &Place) {
+        let Some(&id) = self.links.get(place) else { return };
+        let server = self.servers.get_mut(&id).filter(|it| !it.is_wedged && it.poisoned.is_empty());
+        let Some(server) = server else { return };
+        let position = pid as usize % GROUPS[place.group].len();
+        server.clients.insert(pid, position);
+        let device = DeviceUuid::parse(&gpu(GROUPS[place.group][position]).0).unwrap();
+        let located = Entry::ContextLocated { pid, device };
+        self.log(id, &[Entry::Served, Entry::Attached(pid), Entry::ContextOpened(pid), located]);
     }
 
     pub fn end(&mut self, pid: i32, status: i32) {
         let mut events = Vec::new();
         for (&id, server) in &mut self.servers {
             server.poisoned.remove(&pid);
-            if server.clients.remove(&pid) && !server.is_wedged {
+            if server.clients.remove(&pid).is_some() && !server.is_wedged && !server.is_log_silent {
                 events.push(Event::Logged { server: id, entry: Entry::Detached(pid) });
             }
         }
@@ -238,20 +274,28 @@ impl World {
         self.tell(events);
     }
 
+    /// The GPU of this client faults, and the log names it.
     pub fn fault(&mut self, named: i32) {
         let Some(id) = self.server_of(named) else { return };
-        self.servers.entry(id).and_modify(|server| server.poisoned = server.clients.clone());
-        self.log(id, &[Entry::Named(named), Entry::Fault]);
+        let server = self.servers.get_mut(&id).unwrap();
+        let position = server.clients[&named];
+        let victims = server.clients.iter().filter(|(_, at)| **at == position);
+        server.poisoned.extend(victims.map(|(&pid, _)| pid));
+        self.log(id, &[Entry::Named(named), Entry::Fault, Entry::DeviceReset(position)]);
     }
 
-    /// The shim of the client with this pid asks to start.
-    pub fn ask(&mut self, pid: i32, name: &str, cell: Option<&str>) -> ShimId {
+    /// The shim of the client with this pid asks to start on GPU 0.
+    pub fn ask(&mut self, pid: i32, name: &str) -> ShimId {
+        self.register(pid, name, &Place::common(0), Notice::Starting)
+    }
+
+    pub fn register(&mut self, pid: i32, name: &str, wanted: &Place, notice: Notice) -> ShimId {
         let (shim, identity) =
-            (ShimId(pid as u64), Identity { pid: pid + 100_000, ..identity(pid) });
-        let hello =
-            Hello { name: Some(name.into()), cell: cell.map(Into::into), ..Hello::default() };
-        let registered = Event::Registered { shim, group: 0, identity, hello };
-        self.tell([registered, Event::Told { shim, notice: Notice::Starting }]);
+            (ShimId(pid as u64), Identity { pid: shim_pid(pid), ..identity(pid) });
+        let (name, cell) = (Some(name.into()), wanted.cell.clone());
+        let hello = Hello { name, cell, crash_hold_millis: Some(300), ..Hello::default() };
+        let registered = Event::Registered { shim, group: wanted.group, identity, hello };
+        self.tell([registered, Event::Told { shim, notice }]);
         shim
     }
 
@@ -262,21 +306,21 @@ impl World {
     /// The daemon is killed, and another adopts its servers.
     pub fn restart(&mut self) {
         let stored = serde_json::to_string(&self.machine.stored()).unwrap();
-        let adopt = |(&id, _): (&ServerId, _)| Adopted {
-            id,
-            place: self.machine.servers[&id].place.clone(),
-            control_pid: 1,
-            is_current: self.links.values().any(|&linked| linked == id),
+        let Stored { ledger, mut servers } = serde_json::from_str(&stored).unwrap();
+        let adopt = |(&id, server): (&ServerId, &Server)| {
+            Event::Adopted(Adopted {
+                id,
+                place: server.place.clone(),
+                gpus: GROUPS[server.place.group].iter().copied().map(gpu).collect(),
+                control_pid: 1,
+                is_current: self.links.values().any(|&linked| linked == id),
+                stored: servers.remove(&id),
+            })
         };
-        let adopted = self.servers.iter().map(adopt).collect();
-        self.machine = machine(self.rules, self.machine.next_server, self.now);
-        (self.coming, self.followed) = Default::default();
-        self.machine.restore(serde_json::from_str(&stored).unwrap(), adopted);
-        self.tell([]);
+        let adopted: Vec<_> = self.servers.iter().map(adopt).collect();
+        self.restarts += 1;
+        self.machine = machine(self.rules, ledger, self.restarts * 10_000, self.now);
+        (self.coming, self.followed, self.open_cards) = Default::default();
+        self.tell(adopted);
     }
-}
-
-pub fn identity(pid: i32) -> Identity {
-    let (command, ancestors) = (format!("job{pid}"), vec![pid + 100_000]);
-    Identity { pid, uid: Some(0), command, ancestors, ..Identity::default() }
 }

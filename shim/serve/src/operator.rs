@@ -1,6 +1,4 @@
-//! The operator's end: asks the daemon, and lays its answers out.
-
-pub mod tables;
+//! The asking end of the daemon's operator socket.
 
 use std::io;
 use std::path::PathBuf;
@@ -9,11 +7,12 @@ use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_console::values::{Brief, printable};
 use mps_shim_protocol::operator::{Order, Reply, Request, SOCKET};
 use mps_shim_protocol::status::host::Listing;
-use mps_shim_serve::connections::CONNECTION_TIME;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
+
+use crate::connections::CONNECTION_TIME;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -24,6 +23,10 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    pub fn at(directory: PathBuf) -> Self {
+        Self { directory }
+    }
+
     pub async fn list(&self) -> Result<Listing, Failure> {
         self.ask(&Request::List).await
     }

@@ -9,7 +9,8 @@ use mps_shim_mps::control::{Answer, Server};
 use mps_shim_mps::log::Entry;
 use mps_shim_protocol::status::daemon::State;
 
-use super::event::{Attach, Time};
+use crate::machine::event::Attach;
+use crate::machine::facts::Time;
 use crate::options::Rules;
 
 #[derive(Debug, PartialEq, Eq)]

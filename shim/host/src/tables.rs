@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use mps_shim_console::values::printable;
 use mps_shim_protocol::Departure;
-use mps_shim_protocol::status::host::{Card, History, Listing, Server, Tenant};
+use mps_shim_protocol::status::host::{Card, History, Listing, Server, Tenant, qualified};
 use mps_shim_serve::text::{listed, page, table};
 
 const SHORT_ID: usize = 12;
@@ -33,7 +33,7 @@ pub fn listing(listing: &Listing) -> String {
     }
     let culprits = listing.culprits.iter().map(|it| {
         [
-            Some(it.name.clone()),
+            Some(qualified(&it.name, it.project.as_deref())),
             Some(it.faults_blamed.to_string()),
             it.last_fault_unix_seconds.map(time),
             it.restriction.map(|restriction| restriction.to_string()),
@@ -50,7 +50,7 @@ fn heading(card: &Card) -> Vec<String> {
     let first = format!(
         "GPU {}  {}  {}{}",
         card.alias(),
-        card.uuid,
+        if card.uuid.is_empty() { "-" } else { &card.uuid },
         card.state,
         memory.unwrap_or_default()
     );
@@ -78,7 +78,7 @@ fn tenant(tenant: &Tenant) -> [Option<String>; 10] {
     let pids = pids.reduce(|all, pid| format!("{all},{pid}"));
     let covered = tenant.clients.iter().all(|client| client.covered);
     [
-        Some(tenant.name.clone()),
+        Some(qualified(&tenant.name, tenant.project.as_deref())),
         tenant.container.as_ref().map(|id| id.chars().take(SHORT_ID).collect()),
         tenant.cell.clone(),
         pids.clone().or(tenant.waiting.as_ref().map(|_| "waiting".into())),
@@ -94,15 +94,20 @@ fn tenant(tenant: &Tenant) -> [Option<String>; 10] {
 pub fn history(history: &History) -> String {
     let gpu = |uuid: &String| Some(uuid.chars().take(SHORT_ID).collect());
     let faults = history.faults.iter().map(|it| {
-        let culprit = it.culprit.clone().unwrap_or_else(|| "unknown".into());
-        let (cause, victims) = (Some(it.cause.clone()), listed(it.victims.iter().cloned()));
+        let culprit = it.culprit.as_ref().map(|name| qualified(name, it.project.as_deref()));
+        let culprit = culprit.unwrap_or_else(|| "unknown".into());
+        let suspects = listed(it.suspects.iter().cloned()).map(|names| format!(": {names}"));
+        let cause = Some(format!("{}{}", it.cause, suspects.unwrap_or_default()));
+        let victims = listed(it.victims_with_projects.iter().cloned());
+        let victims = victims.or_else(|| listed(it.victims.iter().cloned()));
         [Some(time(it.unix_seconds)), gpu(&it.gpu), it.cell.clone(), Some(culprit), cause, victims]
     });
     let departures = history.departures.iter().map(|it| {
         let (how, covered) =
             (it.how.map_or("unknown", Departure::name), if it.covered { "yes" } else { "no" });
         let [tenant, pid, how, covered] =
-            [&it.tenant, &it.pid.to_string(), how, covered].map(|cell| Some(cell.to_owned()));
+            [&qualified(&it.tenant, it.project.as_deref()), &it.pid.to_string(), how, covered]
+                .map(|cell| Some(cell.to_owned()));
         [Some(time(it.unix_seconds)), gpu(&it.gpu), tenant, pid, how, covered]
     });
     let mut lines = headed(["DEPARTED", "GPU", "TENANT", "PID", "HOW", "COVERED"], departures);

@@ -1,0 +1,269 @@
+//! Who may start, and where. A request gets a lease on a server, waits with a reason, or is refused.
+
+mod picks;
+mod queue;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use mps_shim_protocol::Gpu;
+use mps_shim_protocol::host::{Admission, Directive, cell_name};
+use mps_shim_protocol::status::host::{Cordon, Restriction};
+use tracing::warn;
+
+use self::picks::Pick;
+use super::event::Action;
+use super::facts::{
+    Group, Place, Restricted, ShimId, TenantName, Time, cell_directory, isolation_cell,
+};
+use super::stored::Maintenance;
+use super::turn::Turn;
+
+pub struct Admissions {
+    /// By the GPU's UUID. It may have GPUs that are not served now.
+    maintenance: BTreeMap<String, Maintenance>,
+    requests: BTreeMap<ShimId, Request>,
+    /// The oldest first.
+    picks: VecDeque<Pick>,
+    tickets_issued: u64,
+}
+
+/// What admission needs to know of the rest of the daemon.
+pub trait Conditions {
+    fn groups(&self) -> &[Group];
+    fn restriction(&self, name: &TenantName) -> Option<Restricted>;
+    /// Why nobody may start on the group for now, apart from a cordon.
+    fn why_closed(&self, group: usize) -> Option<String>;
+    fn offer(&self, place: &Place) -> Offer;
+    fn shims_with_clients(&self, group: usize) -> BTreeSet<ShimId>;
+    fn shims_with_contexts(&self, group: usize) -> BTreeSet<ShimId>;
+    /// As `ps` would show it, apart from a cordon.
+    fn state(&self, group: usize) -> String;
+    fn takes_picks(&self, group: usize) -> bool;
+    fn free_bytes(&self, gpu: &Gpu) -> u64;
+    fn tenant_count(&self, group: usize) -> usize;
+}
+
+/// What a place has for newcomers.
+#[derive(Clone)]
+pub enum Offer {
+    Open(Room),
+    Starting,
+    /// Why it can have no server.
+    Failed(String),
+}
+
+/// What is left before any lease is counted.
+#[derive(Clone, Copy)]
+pub struct Room {
+    /// Those that no context has.
+    pub free_slots: usize,
+    /// Those that a newcomer can count on.
+    pub sure_slots: usize,
+    /// How many more contexts the group's memory is sure to take.
+    pub sure_contexts: usize,
+}
+
+/// That of one registered shim.
+struct Request {
+    group: usize,
+    name: TenantName,
+    /// As the tenant wrote it.
+    cell: Option<String>,
+    phase: Phase,
+    /// Its place in the order of arrival, from its asking until its workload runs.
+    ticket: Option<Ticket>,
+    /// When it first asked to start, and the GPUs that were picked for it, if any were.
+    arrival: Option<(Time, Vec<Gpu>)>,
+}
+
+#[derive(Clone, Copy)]
+struct Ticket {
+    number: u64,
+    /// It has waited at a cordon, or behind those that did. It waits for its turn with no deadline.
+    is_queued: bool,
+}
+
+enum Phase {
+    /// It has asked for nothing, or has been refused.
+    Idle,
+    Waiting {
+        told: Option<Admission>,
+    },
+    Leased(Lease),
+    /// It has been told to stop.
+    Stopping(Place),
+}
+
+struct Lease {
+    place: Place,
+    /// When it was granted, or when the workload began. Zero if an earlier daemon granted it.
+    since: Time,
+}
+
+impl Admissions {
+    pub fn new(maintenance: BTreeMap<String, Maintenance>) -> Self {
+        Self { maintenance, requests: BTreeMap::new(), picks: VecDeque::new(), tickets_issued: 0 }
+    }
+
+    pub fn stored(&self) -> BTreeMap<String, Maintenance> {
+        self.maintenance.clone()
+    }
+
+    /// A cordon does not call off an evacuation.
+    pub fn close(&mut self, group: &Group, how: Maintenance) {
+        for gpu in group.gpus() {
+            let standing = self.maintenance.entry(gpu.0.clone()).or_insert(how);
+            *standing = how.max(*standing);
+        }
+    }
+
+    pub fn open(&mut self, group: &Group) {
+        self.maintenance.retain(|uuid, _| group.gpus().all(|gpu| gpu.0 != *uuid));
+    }
+
+    pub fn cordon(&self, group: &Group) -> Option<Cordon> {
+        Some(match group.gpus().filter_map(|gpu| self.maintenance.get(&gpu.0)).max()? {
+            Maintenance::Cordon => Cordon::Cordoned,
+            Maintenance::Evacuation => Cordon::Evacuating,
+        })
+    }
+
+    pub fn is_evacuating(&self, group: &Group) -> bool {
+        self.cordon(group) == Some(Cordon::Evacuating)
+    }
+
+    pub fn why_cordoned(&self, group: &Group) -> Option<String> {
+        let index = self.cordon(group).map(|_| group.cards[0].alias())?;
+        Some(format!("GPU {index} is cordoned, until `mps-shim gpu uncordon {index}`"))
+    }
+
+    pub fn register(&mut self, shim: ShimId, group: usize, name: TenantName, cell: Option<String>) {
+        let request =
+            Request { group, name, cell, phase: Phase::Idle, ticket: None, arrival: None };
+        self.requests.insert(shim, request);
+    }
+
+    pub fn unregister(&mut self, shim: ShimId) {
+        self.requests.remove(&shim);
+    }
+
+    /// A shim asks again whenever its gate fails, and keeps its ticket.
+    pub fn ask(&mut self, shim: ShimId, turn: &Turn) {
+        let Some(request) = self.requests.get_mut(&shim) else { return };
+        request.phase = Phase::Waiting { told: None };
+        self.tickets_issued += 1;
+        request.ticket.get_or_insert(Ticket { number: self.tickets_issued, is_queued: false });
+        let group = &turn.groups[request.group];
+        (request.arrival)
+            .get_or_insert_with(|| (turn.now, picks::claim(&mut self.picks, group, turn.now)));
+    }
+
+    /// Its workload runs, in the cell with this directory.
+    pub fn runs(&mut self, shim: ShimId, directory: Option<String>, turn: &Turn) {
+        let Some(request) = self.requests.get_mut(&shim) else { return };
+        request.ticket = None;
+        match &mut request.phase {
+            Phase::Leased(lease) => lease.since = turn.now,
+            Phase::Stopping(_) => {}
+            // It started before this daemon did.
+            Phase::Idle | Phase::Waiting { .. } => {
+                let asked = request.cell.as_deref().and_then(|cell| cell_name(cell).ok());
+                let isolated =
+                    [&request.name.to_string(), &request.name.name].map(|it| isolation_cell(it));
+                let mut cells = asked.into_iter().chain(isolated);
+                let cell = cells.find(|cell| Some(cell_directory(cell)) == directory);
+                let place = Place { group: request.group, cell };
+                request.phase = Phase::Leased(Lease { place, since: Time::ZERO });
+            }
+        }
+    }
+
+    /// Where its workload runs, or is about to.
+    pub fn place_of(&self, shim: ShimId) -> Option<Place> {
+        self.requests.get(&shim)?.place().cloned()
+    }
+
+    pub fn why_waiting(&self, shim: ShimId) -> Option<String> {
+        match &self.requests.get(&shim)?.phase {
+            Phase::Waiting {
+                told: Some(Admission::Wait { reason } | Admission::Cordoned { reason }),
+            } => Some(reason.clone()),
+            _ => None,
+        }
+    }
+
+    /// Those where shims run, or wait for nothing but a server.
+    pub fn places_in_use(&self, conditions: &impl Conditions) -> BTreeSet<Place> {
+        let place = |request: &Request| match request.phase {
+            Phase::Waiting { .. } => self.destination(request, conditions).ok().map(|it| it.place),
+            _ => request.place().cloned(),
+        };
+        self.requests.values().filter_map(place).collect()
+    }
+
+    pub fn settle(&mut self, conditions: &impl Conditions, turn: &mut Turn) {
+        for (index, group) in conditions.groups().iter().enumerate() {
+            if self.is_evacuating(group) {
+                // A client with no agent may be on another GPU than its shim.
+                let here = self.requests.iter().filter(|(_, request)| request.group == index);
+                let mut shims = conditions.shims_with_clients(index);
+                shims.extend(here.map(|(&shim, _)| shim));
+                for shim in shims {
+                    self.stop(shim, "the operator is evacuating this GPU", turn);
+                }
+            }
+        }
+        self.answer_the_waiting(conditions, turn);
+    }
+
+    /// A client of this shim has attached at `place`. Its agent would have asked first, but a script
+    /// can keep the agent out. So a tenant that has got past an order in that way is stopped.
+    pub fn check_arrival(
+        &mut self,
+        shim: ShimId,
+        place: &Place,
+        conditions: &impl Conditions,
+        turn: &mut Turn,
+    ) {
+        let Some(request) = self.requests.get(&shim) else { return };
+        let Some(leased) = request.place().filter(|&leased| leased != place) else { return };
+        let is_elsewhere = leased.group != place.group;
+        let restriction = conditions.restriction(&request.name).filter(|it| {
+            // An order applies from the next start, so it does not bind a lease from before it.
+            let is_in_force = is_elsewhere || leased.cell.as_ref() == Some(&it.cell);
+            let is_obeyed =
+                it.how == Restriction::Isolated && place.cell.as_ref() == Some(&it.cell);
+            is_in_force && !is_obeyed
+        });
+        let cordon = self.why_cordoned(&conditions.groups()[place.group]).filter(|_| is_elsewhere);
+        if let Some(order) = restriction.map(|it| it.reason).or(cordon) {
+            let (gpu, tenant) = (turn.gpu(place.group), request.name.to_string());
+            warn!(gpu, tenant, "stopping a tenant whose client has gone where it was not admitted");
+            let reason = format!(
+                "a client has joined a server that it was not admitted to, though {order}; leave \
+                 CUDA_MPS_PIPE_DIRECTORY and CUDA_INJECTION64_PATH as the shim sets them"
+            );
+            self.stop(shim, &reason, turn);
+        }
+    }
+
+    /// One that is still waiting has nothing to stop.
+    fn stop(&mut self, shim: ShimId, reason: &str, turn: &mut Turn) {
+        let Some(request) = self.requests.get_mut(&shim) else { return };
+        if let Phase::Leased(lease) = &request.phase {
+            request.phase = Phase::Stopping(lease.place.clone());
+            turn.act(Action::Tell(shim, Directive::Stop { reason: reason.into() }));
+        }
+    }
+}
+
+impl Request {
+    fn place(&self) -> Option<&Place> {
+        match &self.phase {
+            Phase::Leased(Lease { place, .. }) | Phase::Stopping(place) => Some(place),
+            Phase::Idle | Phase::Waiting { .. } => None,
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Answers the shims that wait, in the order of their arrival.
+//!
+//! Those that have waited at a cordon form a queue. They are let in a few at a time, as slots come
+//! free, since a crowd that started at once would run out of slots and of time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use mps_shim_protocol::host::{Admission, Directive, cell_name};
+use mps_shim_protocol::status::host::Restriction;
+
+use super::{Admissions, Conditions, Lease, Offer, Phase, Request, Room};
+use crate::machine::event::Action;
+use crate::machine::facts::{Place, Restricted};
+use crate::machine::turn::Turn;
+
+/// How many from the queue may be at their gates at once. The driver lets them in one by one anyway.
+const MOST_AT_THE_GATE: usize = 8;
+/// How long the queue leaves a slot to a tenant that was admitted, and has made no context yet.
+const TURN: Duration = Duration::from_secs(5);
+/// How long such a tenant, with no client yet, counts against what others can be sure of.
+const PROMISE: Duration = Duration::from_secs(60);
+const IN_THE_QUEUE: &str = "it is in the queue of those that waited for this GPU, and starts in its turn once a slot is free";
+
+pub struct Destination {
+    pub place: Place,
+    isolation: Option<Restricted>,
+}
+
+/// A place's offer, with the leases that count against it.
+struct Entrance {
+    offer: Offer,
+    at_the_gate: usize,
+    /// Leases whose turn is not over, and that have no context yet.
+    turns: usize,
+    /// Leases with no client yet: here, and in the whole group.
+    promised_slots: usize,
+    promised_contexts: usize,
+    /// Somebody waits here already, so everyone behind must too.
+    has_queue: bool,
+}
+
+impl Admissions {
+    pub(super) fn answer_the_waiting(&mut self, conditions: &impl Conditions, turn: &mut Turn) {
+        let waiting = self.requests.iter().filter_map(|(&shim, request)| match request.phase {
+            Phase::Waiting { .. } => Some((request.ticket?.number, shim)),
+            _ => None,
+        });
+        let mut entrances = BTreeMap::<Place, Entrance>::new();
+        for shim in waiting.collect::<BTreeMap<_, _>>().into_values() {
+            let request = &self.requests[&shim];
+            let is_queued = request.ticket.is_some_and(|ticket| ticket.is_queued);
+            let (answer, place) = match self.destination(request, conditions) {
+                Err(answer) => (answer, None),
+                Ok(to) => {
+                    let entrance = (entrances.entry(to.place.clone()))
+                        .or_insert_with(|| self.entrance(&to.place, conditions, turn));
+                    (entrance.answer(&to, is_queued, turn), Some(to.place))
+                }
+            };
+            let Some(request) = self.requests.get_mut(&shim) else { continue };
+            if request.take_answer(&answer, place, turn) {
+                turn.act(Action::Tell(shim, Directive::Admission(answer)));
+            }
+        }
+    }
+
+    /// `Err` is the answer to one that is to go nowhere for now.
+    pub(super) fn destination(
+        &self,
+        request: &Request,
+        conditions: &impl Conditions,
+    ) -> Result<Destination, Admission> {
+        let (group, restriction) = (request.group, conditions.restriction(&request.name));
+        if let Some(Restricted { how: Restriction::Refused, reason, .. }) = restriction {
+            return Err(Admission::Refused { reason });
+        }
+        if let Some(reason) = self.why_cordoned(&conditions.groups()[group]) {
+            return Err(Admission::Cordoned { reason });
+        }
+        if let Some(reason) = conditions.why_closed(group) {
+            return Err(Admission::Wait { reason });
+        }
+        let refuse =
+            |why| Admission::Refused { reason: format!("the cell's name is wrong; {why}") };
+        let cell = match &restriction {
+            Some(isolation) => Some(isolation.cell.clone()),
+            None => request.cell.as_deref().map(cell_name).transpose().map_err(refuse)?,
+        };
+        Ok(Destination { place: Place { group, cell }, isolation: restriction })
+    }
+
+    fn entrance(&self, place: &Place, conditions: &impl Conditions, turn: &mut Turn) -> Entrance {
+        let with_clients = conditions.shims_with_clients(place.group);
+        let with_contexts = conditions.shims_with_contexts(place.group);
+        let mut entrance = Entrance {
+            offer: conditions.offer(place),
+            at_the_gate: 0,
+            turns: 0,
+            promised_slots: 0,
+            promised_contexts: 0,
+            has_queue: false,
+        };
+        for (shim, request) in self.requests.iter().filter(|(_, it)| it.group == place.group) {
+            let Phase::Leased(lease) = &request.phase else { continue };
+            let is_promised = turn.now < lease.since + PROMISE && !with_clients.contains(shim);
+            entrance.promised_contexts += usize::from(is_promised);
+            if lease.place == *place {
+                let has_turn = turn.now < lease.since + TURN && !with_contexts.contains(shim);
+                entrance.promised_slots += usize::from(is_promised);
+                entrance.turns += usize::from(has_turn);
+                entrance.at_the_gate += usize::from(has_turn && request.ticket.is_some());
+                turn.wake_at(lease.since + TURN);
+            }
+        }
+        entrance
+    }
+}
+
+impl Entrance {
+    fn answer(&mut self, to: &Destination, is_queued: bool, turn: &mut Turn) -> Admission {
+        let room = match (&self.offer, &to.place.cell) {
+            (&Offer::Open(room), _) => room,
+            (Offer::Starting, _) => {
+                return Admission::Wait { reason: "a new server is starting".into() };
+            }
+            (Offer::Failed(why), None) => {
+                let reason = format!("the GPU's server cannot be started: {why}");
+                return Admission::Wait { reason };
+            }
+            (Offer::Failed(why), Some(cell)) => {
+                let (what, remedy) = match &to.isolation {
+                    Some(it) => ("it is isolated, and its cell".into(), it.way_back.as_str()),
+                    None => (format!("the cell {cell:?}"), "leave out --cell to share a server"),
+                };
+                let reason = format!("{what} can have no server: {why}; {remedy}");
+                return Admission::Refused { reason };
+            }
+        };
+        let is_crowded = self.at_the_gate >= MOST_AT_THE_GATE || self.turns >= room.free_slots;
+        self.has_queue |= is_queued && is_crowded;
+        if self.has_queue {
+            return Admission::Cordoned { reason: IN_THE_QUEUE.into() };
+        }
+        turn.wake_at(turn.now + TURN);
+        Admission::Granted {
+            directory: to.place.directory(),
+            has_room: self.admit_one(room),
+            isolation: to.isolation.as_ref().map(|it| it.reason.clone()),
+        }
+    }
+
+    /// Gives whether its context is sure to get a slot and memory.
+    fn admit_one(&mut self, room: Room) -> bool {
+        self.at_the_gate += 1;
+        self.turns += 1;
+        self.promised_slots += 1;
+        self.promised_contexts += 1;
+        self.promised_slots <= room.sure_slots && self.promised_contexts <= room.sure_contexts
+    }
+}
+
+impl Request {
+    /// Gives whether the answer is news to the shim.
+    fn take_answer(&mut self, answer: &Admission, place: Option<Place>, turn: &Turn) -> bool {
+        if matches!(&self.phase, Phase::Waiting { told: Some(told) } if told == answer) {
+            return false;
+        }
+        if let (Admission::Cordoned { .. }, Some(ticket)) = (answer, &mut self.ticket) {
+            ticket.is_queued = true;
+        }
+        self.phase = match (answer, place) {
+            (Admission::Granted { .. }, Some(place)) => {
+                Phase::Leased(Lease { place, since: turn.now })
+            }
+            (Admission::Refused { .. }, _) => Phase::Idle,
+            _ => Phase::Waiting { told: Some(answer.clone()) },
+        };
+        true
+    }
+}

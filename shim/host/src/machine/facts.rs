@@ -1,0 +1,208 @@
+//! The plain values by which the modules tell each other things.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use mps_shim_mps::gpus::Card;
+use mps_shim_protocol::Gpu;
+use mps_shim_protocol::host::LONGEST_NAME;
+use mps_shim_protocol::status::host::{Restriction, qualified};
+
+/// Since the Unix epoch, on a clock that never jumps.
+pub type Time = Duration;
+/// A control daemon together with its MPS server.
+pub type ServerId = u32;
+
+/// One connection of a shim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ShimId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClientId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TenantId {
+    WithShim(ShimId),
+    /// Numbered after its first client.
+    Bare(ClientId),
+}
+
+impl TenantId {
+    pub fn shim(self) -> Option<ShimId> {
+        match self {
+            Self::WithShim(shim) => Some(shim),
+            Self::Bare(_) => None,
+        }
+    }
+}
+
+/// One GPU, or several that share each server.
+#[derive(Clone)]
+pub struct Group {
+    pub cards: Vec<Card>,
+    pub directory: PathBuf,
+}
+
+impl Group {
+    /// That of its first GPU, which names the group.
+    pub fn uuid(&self) -> &str {
+        &self.cards[0].uuid.0
+    }
+
+    pub fn gpus(&self) -> impl Iterator<Item = &Gpu> {
+        self.cards.iter().map(|card| &card.uuid)
+    }
+}
+
+/// Where newcomers are sent: a group's own pipe directory, or that of one of its cells.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub group: usize,
+    pub cell: Option<String>,
+}
+
+impl Place {
+    pub fn common(group: usize) -> Self {
+        Self { group, cell: None }
+    }
+
+    /// A cell's pipe directory, inside the group's.
+    pub fn directory(&self) -> Option<String> {
+        self.cell.as_deref().map(cell_directory)
+    }
+}
+
+/// Tenants keep it across upgrades, so a name must always give the same one. It is short enough for
+/// a socket's path in any `--directory`.
+pub fn cell_directory(cell: &str) -> String {
+    let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = cell.bytes().fold(0xcbf2_9ce4_8422_2325, fnv);
+    format!("c{:09x}", (hash ^ hash >> 36) & 0xf_ffff_ffff)
+}
+
+/// No tenant can ask for this cell, since the names that it may give have no colon.
+pub fn isolation_cell(tenant: &str) -> String {
+    format!("isolated:{tenant}")
+}
+
+/// What a tenant is known by, from one container to the next. It is shown as `project/name`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TenantName {
+    pub name: String,
+    /// Its Compose project.
+    pub project: Option<String>,
+}
+
+impl fmt::Display for TenantName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&qualified(&self.name, self.project.as_deref()))
+    }
+}
+
+/// A name as it is shown, stored and typed again by an operator.
+pub fn tenant_name(text: &str) -> Option<String> {
+    let text = text.trim();
+    let name = text[..text.floor_char_boundary(LONGEST_NAME)].trim_end().replace('\0', "\u{fffd}");
+    Some(name).filter(|name| !name.is_empty())
+}
+
+/// What the kernel and the container engine say of a process.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Identity {
+    /// 0 outside our pid namespace.
+    pub pid: i32,
+    /// In clock ticks. With the pid, it tells the process from any other of this boot.
+    pub started: Option<u64>,
+    pub born: Time,
+    pub uid: Option<u32>,
+    pub command: String,
+    /// The nearest first.
+    pub ancestors: Vec<i32>,
+    pub container: Option<String>,
+    /// Its Compose service, or else its container's own name.
+    pub container_name: Option<String>,
+    pub project: Option<String>,
+    /// A gate's probe or our own trial client, and so no tenant.
+    pub is_probe: bool,
+}
+
+/// What a server has shown of its clients.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Sighting {
+    /// The last daemon knew this process as a client.
+    Remembered {
+        pid: i32,
+        started: Option<u64>,
+    },
+    Attached(i32),
+    ContextOpened(i32),
+    /// The context that the client opened last is on this GPU.
+    ContextLocated(i32, Gpu),
+    ContextClosed(i32),
+    Detached(i32),
+    /// The answer to a question that was put at `asked`.
+    Listed {
+        pids: Vec<i32>,
+        asked: Time,
+        is_faulted: bool,
+    },
+    /// Lines of the log have been lost.
+    Gap,
+}
+
+/// Who uses one server.
+#[derive(Clone, Debug, Default)]
+pub struct Occupancy {
+    /// Of the attached clients.
+    pub pids: Vec<i32>,
+    pub has_hold: bool,
+    /// An attached client that is no probe.
+    pub has_tenant: bool,
+    pub has_client_without_shim: bool,
+    pub contexts: usize,
+    /// Tenants' clients that have attached, and have no context yet.
+    pub contexts_to_come: usize,
+}
+
+/// A fault that a server has begun to handle.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServerFault {
+    pub server: ServerId,
+    pub place: Place,
+    /// The client that the server's log names.
+    pub named_pid: Option<i32>,
+    /// Clients may have come and died unseen before it.
+    pub was_unwatched: bool,
+}
+
+/// A client of a faulted server, as a verdict needs it.
+#[derive(Clone, Debug)]
+pub struct Involved {
+    pub client: ClientId,
+    pub pid: i32,
+    /// `None` if it ended before it could be identified.
+    pub tenant: Option<(TenantId, TenantName)>,
+    /// Where it has had contexts. `None` if that is not known.
+    pub gpus: Option<BTreeSet<Gpu>>,
+    pub arrived: Time,
+    pub is_attached: bool,
+    pub has_descriptors: bool,
+    /// When a fault cancelled its work.
+    pub poisoned: Option<Time>,
+    /// The times at which its memory may have been unmapped while its work still ran.
+    pub exposure: Option<RangeInclusive<Time>>,
+}
+
+/// An isolation or a refusal, as it applies to one tenant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Restricted {
+    pub how: Restriction,
+    /// The cell that it gets if it is isolated.
+    pub cell: String,
+    /// For the tenant's log. It ends with `way_back`.
+    pub reason: String,
+    pub way_back: String,
+}

@@ -1,0 +1,193 @@
+//! What the other modules and the operator may know about servers.
+
+use std::collections::BTreeMap;
+
+use mps_shim_protocol::status::daemon::{self, State};
+use mps_shim_protocol::status::host::{self, BlindTo, Blindness};
+use strum::IntoEnumIterator;
+
+use super::succession::Reason;
+use super::{Server, Servers, Stage, log};
+use crate::machine::facts::{Place, ServerId, Time};
+use crate::machine::stored::StoredServer;
+use crate::options::{OnWedge, Rules};
+
+/// Whether newcomers can be sent to a place.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Door {
+    Open {
+        server: ServerId,
+        /// Nothing suggests that it would turn a newcomer away.
+        is_sound: bool,
+        unseen_clients: usize,
+    },
+    Starting,
+    /// Why no server can be started.
+    Failed(String),
+}
+
+impl Servers {
+    pub fn current(&self, place: &Place) -> Option<ServerId> {
+        self.at(place, Stage::Current)
+    }
+
+    pub fn place_of(&self, id: ServerId) -> Option<Place> {
+        self.servers.get(&id).map(|server| server.place.clone())
+    }
+
+    pub fn has_any(&self, group: usize) -> bool {
+        self.of_group(group).next().is_some()
+    }
+
+    pub fn lacks_a_client_list(&self, group: usize) -> bool {
+        self.of_group(group).any(|(_, server)| server.has_unknown_clients)
+    }
+
+    pub fn door(&self, place: &Place) -> Door {
+        let is_starting = self.at(place, Stage::Starting).is_some();
+        match (self.current(place), self.succession(place).1) {
+            (Some(id), failure) => {
+                let server = &self.servers[&id];
+                let is_sound = server.state == State::Ready && !server.watchdog.has_bad_news();
+                // A newcomer that joined now would keep the old server beside its successor. That
+                // is no reason to wait for a successor that keeps failing.
+                if is_starting && !(failure.is_some() && is_sound) {
+                    return Door::Starting;
+                }
+                Door::Open { server: id, is_sound, unseen_clients: server.unseen_clients() }
+            }
+            (None, Some(why)) if place.cell.is_none() || !is_starting => Door::Failed(why),
+            (None, _) => Door::Starting,
+        }
+    }
+
+    /// Whether a replacement has been asked for, and why the latest server could not be started.
+    pub fn succession(&self, place: &Place) -> (bool, Option<String>) {
+        let succession = self.places.get(place);
+        succession.map_or((false, None), |it| (it.is_replacement_asked, it.failure.clone()))
+    }
+
+    /// `None` until each group has its first server, has failed to get one, or needs none.
+    pub fn outcome_of_start(
+        &self,
+        groups: usize,
+        needs_none: impl Fn(usize) -> bool,
+    ) -> Option<Result<(), String>> {
+        let mut failures = Vec::new();
+        for place in (0..groups).filter(|&group| !needs_none(group)).map(Place::common) {
+            if self.current(&place).is_none() {
+                failures.push(self.succession(&place).1?);
+            }
+        }
+        let is_useless = failures.len() == groups && !self.servers.values().any(Server::is_serving);
+        Some(failures.into_iter().next().filter(|_| is_useless).map_or(Ok(()), Err))
+    }
+
+    /// Whether a daemon that is stopping has nothing more to do for them.
+    pub fn are_settled(&self, are_kept: bool) -> bool {
+        self.servers.values().all(|server| are_kept && server.is_serving())
+    }
+
+    /// The state of the server that takes the group's newcomers, and what there is to say about it.
+    pub fn condition(&self, group: usize, rules: &Rules) -> (State, Vec<String>) {
+        let (_, failure) = self.succession(&Place::common(group));
+        let Some(server) = self.current(&Place::common(group)).map(|id| &self.servers[&id]) else {
+            let is_first = failure.is_none() && !self.served.contains(&group);
+            return (if is_first { State::Starting } else { State::Dead }, Vec::from_iter(failure));
+        };
+        let is_stuck = matches!(server.state, State::Wedged | State::Unattachable);
+        let plan = match failure {
+            _ if is_stuck && rules.on_wedge == OnWedge::Report => {
+                Some("`mps-shim gpu replace` would put a new server in front".into())
+            }
+            Some(why) if !server.state.is_healthy() => Some(format!(
+                "no successor can start, as {why}, so it stays until its clients have left"
+            )),
+            _ => None,
+        };
+        (server.state, server.detail.clone().into_iter().chain(plan).collect())
+    }
+
+    /// One of each kind, whichever of the group's servers it concerns.
+    pub fn blindness(&self, group: usize) -> Vec<Blindness> {
+        let first = |to, detail: &dyn Fn(&Server) -> Option<String>| {
+            let mut servers = self.of_group(group).filter(|(_, server)| server.is_serving());
+            Some(Blindness { to, detail: servers.find_map(|(_, server)| detail(server))? })
+        };
+        let unchecked = |cause| format!("it cannot be checked: {cause}");
+        let found = [
+            first(BlindTo::Checks, &|it| it.own_trouble.clone().map(unchecked)),
+            first(BlindTo::Log, &|it| it.log.trouble.map(log::describe)),
+            first(BlindTo::LogWrites, &|it| {
+                it.log.unwatched.as_deref().map(log::describe_unwatched)
+            }),
+        ];
+        found.into_iter().flatten().collect()
+    }
+
+    pub fn control_pid(&self, place: &Place) -> Option<i32> {
+        self.servers[&self.current(place)?].control_pid
+    }
+
+    /// The control daemons' last answers, with that of the group's current one first.
+    pub fn answers(
+        &self,
+        group: usize,
+        command_of: impl Fn(i32) -> Option<String>,
+    ) -> Vec<daemon::Server> {
+        let serving = self.of_group(group).map(|(_, it)| it).filter(|it| it.is_serving());
+        let mut servers: Vec<_> = serving.collect();
+        servers.sort_by_key(|it| (it.stage != Stage::Current, it.place.cell.is_some()));
+        let client = |&pid| daemon::Client { pid, command: command_of(pid) };
+        let answers = servers.iter().flat_map(|server| &server.listed).map(|it| daemon::Server {
+            pid: it.pid,
+            state: it.state.clone(),
+            clients: it.clients.iter().map(client).collect(),
+        });
+        answers.collect()
+    }
+
+    /// By the reason, each of which is present.
+    pub fn replacements(&self, group: usize) -> BTreeMap<String, u64> {
+        let count = |reason| self.replacements.get(&(group, reason)).copied().unwrap_or(0);
+        Reason::iter().map(|reason| (reason.to_string(), count(reason))).collect()
+    }
+
+    /// Since when several of the group's servers have had tenants.
+    pub fn split_since(&self, group: usize) -> Option<Time> {
+        let mut busy: Vec<_> = self.of_group(group).filter_map(|(_, it)| it.busy_since).collect();
+        busy.sort();
+        busy.get(1).copied()
+    }
+
+    pub fn unseen_clients(&self, group: usize) -> usize {
+        self.of_group(group).map(|(_, server)| server.unseen_clients()).sum()
+    }
+
+    pub fn rows(&self, group: usize, visible: impl Fn(ServerId) -> usize) -> Vec<host::Server> {
+        let row = |(id, server): (ServerId, &Server)| host::Server {
+            id,
+            cell: server.place.cell.clone(),
+            current: server.stage == Stage::Current,
+            state: server.state,
+            control_pid: server.control_pid,
+            server_pid: server.listed.first().map(|listed| listed.pid),
+            clients: visible(id) + server.unseen_clients(),
+        };
+        self.of_group(group).map(row).collect()
+    }
+
+    /// With no clients yet. One whose clients we don't know is left out, so that the next daemon
+    /// does not take it for empty.
+    pub fn stored(&self) -> BTreeMap<ServerId, StoredServer> {
+        let store = |server: &Server| StoredServer {
+            clients: Vec::new(),
+            unseen: server.log.unseen,
+            uid: server.uid,
+            is_faulted: server.state == State::Faulted,
+            busy_since: server.busy_since.map(|time| time.as_secs()),
+        };
+        let known = self.servers.iter().filter(|(_, server)| !server.has_unknown_clients);
+        known.map(|(&id, server)| (id, store(server))).collect()
+    }
+}

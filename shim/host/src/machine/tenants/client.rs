@@ -1,0 +1,142 @@
+//! One CUDA process, from its arrival until its memory has gone.
+
+use std::collections::BTreeSet;
+use std::process::ExitStatus;
+
+use mps_shim_protocol::{Departure, Gpu};
+
+use crate::machine::facts::{Identity, ServerId, ShimId, TenantId, Time};
+
+pub struct Client {
+    pub identity: Identity,
+    /// `None` for a probe, and until the process has been identified.
+    pub tenant: Option<TenantId>,
+    /// The shim that introduced it, and that shim's number for it.
+    pub introduction: Option<(ShimId, u64)>,
+    pub group: usize,
+    /// A context that is made after a succession may be on the new server.
+    pub servers: BTreeSet<ServerId>,
+    pub arrived: Time,
+    pub presence: Presence,
+    pub contexts: Contexts,
+    /// We have copies of its UVM descriptors, or had them until its release.
+    pub has_descriptors: bool,
+    /// When a fault or the loss of its server cancelled all of its work.
+    pub poisoned: Option<Time>,
+    /// The process has ended. One that calls `exec` leaves its server and lives on.
+    pub has_ended: bool,
+    pub status: Option<ExitStatus>,
+    /// How its shim says that it left.
+    pub reported: Option<Departure>,
+    /// Its server's last answer still had it, as when a forked child keeps its connection open.
+    pub is_listed: bool,
+    /// The card's figures show that another process keeps its memory mapped, perhaps this long.
+    pub lingers_until: Time,
+    pub is_in_history: bool,
+    pub is_evicted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    Attached,
+    /// It has left its server. If we have its descriptors, its memory is held.
+    Departed {
+        at: Time,
+    },
+    Released {
+        departed: Time,
+        at: Time,
+    },
+}
+
+/// What the log has told of a client's contexts.
+#[derive(Default)]
+pub struct Contexts {
+    /// The log has told all: it showed the client's arrival, and has had no gap since.
+    pub is_complete: bool,
+    pub open: usize,
+    pub ever_opened: usize,
+    /// For how many of those the log gave the GPU.
+    pub located: usize,
+    pub gpus: BTreeSet<Gpu>,
+}
+
+impl Client {
+    pub fn new(identity: Identity, group: usize, now: Time) -> Self {
+        Self {
+            identity,
+            tenant: None,
+            introduction: None,
+            group,
+            servers: BTreeSet::new(),
+            arrived: now,
+            presence: Presence::Attached,
+            contexts: Contexts::default(),
+            has_descriptors: false,
+            poisoned: None,
+            has_ended: false,
+            status: None,
+            reported: None,
+            is_listed: false,
+            lingers_until: Time::ZERO,
+            is_in_history: false,
+            is_evicted: false,
+        }
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.presence == Presence::Attached
+    }
+
+    /// Whether it is dead, and we keep its memory mapped.
+    pub fn is_held(&self) -> bool {
+        self.has_descriptors && matches!(self.presence, Presence::Departed { .. })
+    }
+
+    pub fn is_released(&self) -> bool {
+        matches!(self.presence, Presence::Released { .. })
+    }
+
+    pub fn depart(&mut self, now: Time) {
+        if self.is_attached() {
+            self.presence = Presence::Departed { at: now };
+        }
+    }
+
+    /// The GPUs on which it has had contexts, if all of them are known.
+    pub fn gpus(&self) -> Option<&BTreeSet<Gpu>> {
+        let Contexts { is_complete, ever_opened, located, gpus, .. } = &self.contexts;
+        (*is_complete && located == ever_opened).then_some(gpus)
+    }
+
+    /// One of which the log has told nothing is taken to have one.
+    pub fn open_contexts(&self) -> usize {
+        let is_untold = !self.contexts.is_complete && self.contexts.ever_opened == 0;
+        if is_untold { usize::from(!self.identity.is_probe) } else { self.contexts.open }
+    }
+
+    /// Whether its shim says that it left no work on the GPU.
+    pub fn is_drained(&self) -> bool {
+        matches!(self.reported, Some(Departure::Exited | Departure::Drained | Departure::Poisoned))
+    }
+
+    /// Whether it is known to have called `exit` or `exec`, rather than died.
+    pub fn left_by_itself(&self) -> bool {
+        match self.status {
+            Some(status) => status.code().is_some(),
+            None => !self.has_ended && self.introduction.is_none(),
+        }
+    }
+
+    /// `None` if nothing tells how it left.
+    pub fn departure(&self) -> Option<Departure> {
+        // The shim that introduced it would have told of an orderly end.
+        let was_killed = self.status.map_or(self.introduction.is_some(), |it| it.code().is_none());
+        self.reported.or(match self.status {
+            _ if was_killed => Some(Departure::Abrupt),
+            _ if self.poisoned.is_some() => Some(Departure::Poisoned),
+            Some(_) => Some(Departure::Exited),
+            None => None,
+        })
+    }
+}

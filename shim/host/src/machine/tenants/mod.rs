@@ -1,0 +1,99 @@
+//! Who is on the GPUs: each tenant, its shim and its clients, and the holds on dead clients' memory.
+
+mod client;
+mod holds;
+mod ownership;
+mod sightings;
+#[cfg(test)]
+mod tests;
+mod views;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+
+use mps_shim_protocol::host::Hello;
+use mps_shim_protocol::status::host::Departed;
+
+use self::client::Client;
+use super::facts::{ClientId, Identity, ServerId, ShimId, TenantId, TenantName, Time};
+
+#[derive(Default)]
+pub struct Tenants {
+    tenants: BTreeMap<TenantId, Tenant>,
+    /// Each names its tenant. One may come before its tenant is known, and change hands when a shim
+    /// registers.
+    clients: BTreeMap<ClientId, Client>,
+    clients_met: u64,
+    departures: VecDeque<Departed>,
+    /// By the group and by how they left.
+    departure_counts: BTreeMap<(usize, &'static str), u64>,
+    /// By the group.
+    evictions: BTreeMap<usize, u64>,
+    has_warned_of_rights: bool,
+    news: Vec<News>,
+}
+
+/// A container, or what stands for one: a shim with its descendants, or the processes of one name.
+/// It lasts while it has a shim or a client.
+struct Tenant {
+    name: TenantName,
+    /// Its shim, or else its first client.
+    process: Identity,
+    shim: Option<Shim>,
+}
+
+struct Shim {
+    group: usize,
+    request: Hello,
+    /// When its connection closed.
+    left: Option<Time>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum News {
+    /// A descendant of this shim has just attached to the server.
+    Joined {
+        shim: ShimId,
+        server: ServerId,
+    },
+    ContextOpened {
+        group: usize,
+    },
+    /// We have closed our copies of a client's descriptors.
+    Released {
+        group: usize,
+    },
+}
+
+impl Tenants {
+    pub fn take_news(&mut self) -> Vec<News> {
+        mem::take(&mut self.news)
+    }
+
+    fn tenant_of(&self, client: &Client) -> Option<&Tenant> {
+        self.tenants.get(&client.tenant?)
+    }
+
+    /// The shim of the client's tenant, while it is connected.
+    fn shim_of(&self, client: &Client) -> Option<ShimId> {
+        self.tenant_of(client)?.connected_shim().and(client.tenant?.shim())
+    }
+
+    fn attached_client(&self, pid: i32) -> Option<ClientId> {
+        let mut clients = self.clients.iter().filter(|_| pid > 0);
+        clients.find(|(_, it)| it.identity.pid == pid && it.is_attached()).map(|(&id, _)| id)
+    }
+
+    fn add_client(&mut self, group: usize, identity: Identity, now: Time) -> ClientId {
+        self.clients_met += 1;
+        let id = ClientId(self.clients_met);
+        self.clients.insert(id, Client::new(identity, group, now));
+        id
+    }
+}
+
+impl Tenant {
+    fn connected_shim(&self) -> Option<&Shim> {
+        self.shim.as_ref().filter(|shim| shim.left.is_none())
+    }
+}

@@ -1,0 +1,192 @@
+//! Which tenant each client belongs to, and what a shim may say about it.
+
+use std::collections::BTreeSet;
+
+use mps_shim_protocol::Departure;
+use mps_shim_protocol::host::Hello;
+
+use super::client::Client;
+use super::{News, Shim, Tenant, Tenants};
+use crate::machine::facts::{
+    ClientId, Identity, ServerId, ShimId, TenantId, TenantName, tenant_name,
+};
+use crate::machine::turn::Turn;
+
+const MOST_CLIENTS_OF_A_SHIM: usize = 128;
+const SHORT_ID: usize = 12;
+
+impl Tenants {
+    /// Gives the tenant's name.
+    pub fn register(
+        &mut self,
+        shim: ShimId,
+        group: usize,
+        process: Identity,
+        request: Hello,
+    ) -> TenantName {
+        let names = [&request.name, &process.container_name, &Some(request.host_name.clone())];
+        let name = names.into_iter().flatten().find_map(|name| tenant_name(name));
+        let name = name.or_else(|| short_id(&process)).unwrap_or_else(|| "unnamed".into());
+        let name = TenantName { name, project: process.project.clone() };
+        let shim_state = Some(Shim { group, request, left: None });
+        let tenant = Tenant { name: name.clone(), process, shim: shim_state };
+        self.tenants.insert(TenantId::WithShim(shim), tenant);
+
+        // After a restart of the daemon, its clients are known before it is.
+        let unclaimed = self.clients.iter().filter(|(_, client)| {
+            client.is_attached() && client.tenant.is_some() && !self.is_with_own_shim(client)
+        });
+        let moves = unclaimed.filter_map(|(&id, client)| Some((id, self.find_shim(client)?)));
+        for (id, shim) in moves.collect::<Vec<_>>() {
+            self.assign(id, TenantId::WithShim(shim));
+        }
+        name
+    }
+
+    pub fn unregister(&mut self, shim: ShimId, turn: &Turn) {
+        let tenant = self.tenants.get_mut(&TenantId::WithShim(shim));
+        tenant.and_then(|it| it.shim.as_mut()).into_iter().for_each(|it| it.left = Some(turn.now));
+        self.drop_empty_tenants();
+    }
+
+    pub fn identified(&mut self, id: ClientId, identity: Identity, turn: &mut Turn) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        client.identity = identity;
+        let client = &self.clients[&id];
+        // Its shim may have introduced it first.
+        if client.tenant.is_none() && !client.identity.is_probe {
+            let shim = self.find_shim(client).map(TenantId::WithShim);
+            let tenant = shim.unwrap_or_else(|| self.bare_tenant(id));
+            self.assign(id, tenant);
+            self.announce_arrival(id);
+        }
+        self.copy_uvm_descriptors(id, turn);
+    }
+
+    /// One that came in beside the shim, as by `docker exec`, is not the workload's doing.
+    fn announce_arrival(&mut self, id: ClientId) {
+        let client = &self.clients[&id];
+        let (Some(shim), Some(tenant)) = (self.shim_of(client), self.tenant_of(client)) else {
+            return;
+        };
+        if client.identity.ancestors.contains(&tenant.process.pid) {
+            self.news.extend(client.servers.iter().map(|&server| News::Joined { shim, server }));
+        }
+    }
+
+    /// A shim introduces only the clients that have its agent, and may do so late. So this looks
+    /// among the client's ancestors, then in its container, and last among the shims of other GPUs.
+    fn find_shim(&self, client: &Client) -> Option<ShimId> {
+        let Identity { ancestors, container, .. } = &client.identity;
+        let shim_where = |is_here: bool, fits: &dyn Fn(&Identity) -> bool| {
+            self.tenants.iter().find_map(|(id, tenant)| {
+                let group = tenant.connected_shim()?.group;
+                ((group == client.group) == is_here && fits(&tenant.process)).then_some(id.shim()?)
+            })
+        };
+        let above =
+            |is_here| ancestors.iter().find_map(|&pid| shim_where(is_here, &|it| it.pid == pid));
+        let beside = || shim_where(true, &|it| container.is_some() && it.container == *container);
+        above(true).or_else(beside).or_else(|| above(false))
+    }
+
+    fn is_with_own_shim(&self, client: &Client) -> bool {
+        let shim = self.tenant_of(client).and_then(Tenant::connected_shim);
+        shim.is_some_and(|shim| shim.group == client.group)
+    }
+
+    /// The tenant of a client with no shim: all such processes of its container, or of its command.
+    fn bare_tenant(&mut self, id: ClientId) -> TenantId {
+        let process = &self.clients[&id].identity;
+        let name = process.container_name.clone().or_else(|| short_id(process));
+        let name = name.unwrap_or_else(|| process.command.clone());
+        let name = TenantName { name, project: process.project.clone() };
+        let is_same = |tenant: &Tenant| {
+            tenant.shim.is_none()
+                && (&tenant.name, &tenant.process.container) == (&name, &process.container)
+        };
+        if let Some((&known, _)) = self.tenants.iter().find(|(_, tenant)| is_same(tenant)) {
+            return known;
+        }
+        let tenant = Tenant { name, process: process.clone(), shim: None };
+        self.tenants.insert(TenantId::Bare(id), tenant);
+        TenantId::Bare(id)
+    }
+
+    fn assign(&mut self, id: ClientId, tenant: TenantId) {
+        let former = self.clients.get_mut(&id).and_then(|client| client.tenant.replace(tenant));
+        if former.is_some_and(|former| former != tenant) {
+            self.drop_empty_tenants();
+        }
+    }
+
+    pub(super) fn drop_empty_tenants(&mut self) {
+        let owners: BTreeSet<_> = self.clients.values().filter_map(|it| it.tenant).collect();
+        self.tenants.retain(|id, tenant| owners.contains(id) || tenant.connected_shim().is_some());
+    }
+
+    /// A shim may speak only for a process that it could kill, and that no other has claimed.
+    /// `server` is the one that the shim was admitted to.
+    pub fn introduced(
+        &mut self,
+        shim: ShimId,
+        number: u64,
+        identity: Identity,
+        server: Option<ServerId>,
+        turn: &Turn,
+    ) {
+        let owner = TenantId::WithShim(shim);
+        let Some(tenant) = self.tenants.get(&owner) else { return };
+        let (speaker, Some(&Shim { group, .. })) = (&tenant.process, tenant.connected_shim())
+        else {
+            return;
+        };
+        let is_within_reach = (speaker.pid == 0) == (identity.pid == 0)
+            && speaker.container == identity.container
+            && (speaker.uid == Some(0) || speaker.uid == identity.uid || identity.pid == 0);
+        let known = self.attached_client(identity.pid);
+        let claimant = known.and_then(|id| self.shim_of(&self.clients[&id]));
+        let is_claimed = claimant.is_some_and(|other| other != shim)
+            && !identity.ancestors.contains(&speaker.pid);
+        let own = self.clients.values().filter(|it| it.tenant == Some(owner) && !it.is_released());
+        if !is_within_reach || is_claimed || own.count() >= MOST_CLIENTS_OF_A_SHIM {
+            return;
+        }
+        let id = known.unwrap_or_else(|| self.add_client(group, identity.clone(), turn.now));
+        self.clients.entry(id).and_modify(|client| {
+            // The log can't tell one process outside our pid namespace from another.
+            client.servers.extend(server.filter(|_| identity.pid == 0));
+            (client.introduction, client.identity) = (Some((shim, number)), identity);
+        });
+        self.assign(id, owner);
+    }
+
+    pub fn departed(&mut self, shim: ShimId, number: u64, how: Departure, turn: &Turn) {
+        let client = self.introduced_as(shim, number).and_then(|id| self.clients.get_mut(&id));
+        let Some(client) = client else { return };
+        client.reported = Some(how);
+        // For any other client, its server or its end will tell.
+        if client.identity.pid == 0 || client.servers.is_empty() {
+            client.depart(turn.now);
+        }
+    }
+
+    pub fn attached_as(&self, shim: ShimId, number: u64) -> Option<ClientId> {
+        self.introduced_as(shim, number).filter(|id| self.clients[id].is_attached())
+    }
+
+    /// The servers of the client that a shim calls by this number.
+    pub fn servers_of(&self, shim: ShimId, number: u64) -> impl Iterator<Item = ServerId> {
+        let client = self.introduced_as(shim, number).map(|id| &self.clients[&id]);
+        client.into_iter().flat_map(|client| client.servers.iter().copied())
+    }
+
+    fn introduced_as(&self, shim: ShimId, number: u64) -> Option<ClientId> {
+        let mut newest_first = self.clients.iter().rev();
+        newest_first.find(|(_, it)| it.introduction == Some((shim, number))).map(|(&id, _)| id)
+    }
+}
+
+fn short_id(process: &Identity) -> Option<String> {
+    Some(process.container.as_ref()?.chars().take(SHORT_ID).collect())
+}
