@@ -4,13 +4,16 @@ mod scripts;
 
 use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
 use mps_shim_protocol::host::{Admission, Directive, Notice, SOCKET, STANDING_ORDERS};
 use mps_shim_protocol::{MAX_FRAME, decode, encode};
-use mps_shim_tests::{Gpu, Process, Signal, Spawn, deadline, eventually, needs_simulator};
+use mps_shim_tests::{
+    Gpu, Process, Signal, Spawn, deadline, eventually, is_stopped, needs_root, needs_simulator,
+};
 use nix::sys::socket::{self, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr};
 use serde_json::json;
 
@@ -33,6 +36,11 @@ fn earn_refusal(host: &Host, name: &str) {
 
 fn orders_file(host: &Host) -> PathBuf {
     root(&host.gpu).join("0").join(STANDING_ORDERS)
+}
+
+fn pause_daemon(host: &Host) {
+    host.daemon.signal(Signal::SIGSTOP);
+    eventually("the daemon has stopped", || is_stopped(host.daemon.pid()));
 }
 
 /// Its workload must print something as its first step.
@@ -94,6 +102,24 @@ impl Call {
 
 fn granted() -> Admission {
     Admission::Granted { directory: None, has_room: false, isolation: None }
+}
+
+#[test]
+fn a_stopped_daemon_is_waited_for_and_its_orders_hold() {
+    let host = Host::start(Gpu::setup(), "--gpu 0");
+    host.order("tenant isolate suspect");
+    host.order("gpu cordon 0");
+    pause_daemon(&host);
+    let suspect = host.run("--name suspect", "say=started neighbour");
+    assert!(suspect.expect("does not answer").contains("cordoned"));
+    assert_turned_away(&host.run("--start-timeout 2s", "say=started"), "does not answer");
+    host.daemon.signal(Signal::SIGCONT);
+    host.tenant_once("suspect", |it| it["waiting"].is_string());
+    assert_eq!(suspect.stdout(), "");
+    host.order("gpu uncordon 0");
+    assert!(suspect.expect("isolated").contains("WARN"));
+    assert_computes(&suspect);
+    host.tenant_once("suspect", |it| it["cell"].is_string() && it["clients"][0].is_object());
 }
 
 #[test]
@@ -163,6 +189,40 @@ fn when_its_daemon_goes_a_tenant_waits_on_only_for_a_cordon() {
 }
 
 #[test]
+fn between_two_daemons_a_cordon_holds() {
+    let (_kept, mut host) = Host::keeping(Gpu::setup(), "--gpu 0");
+    host.order("gpu cordon 0");
+    kill_daemon(&host);
+    let waiting = host.run("--name waiting", "say=started neighbour");
+    waiting.expect("cordoned");
+    assert_turned_away(&host.run("--start-timeout 200ms", "say=started"), "cordoned");
+    host.start_again("--gpu 0");
+    host.tenant_once("waiting", |it| it["waiting"].is_string());
+    assert_eq!(waiting.stdout(), "");
+    host.order("gpu uncordon 0");
+    assert_computes(&waiting);
+}
+
+#[test]
+fn between_two_daemons_a_restriction_holds_for_its_tenant_alone() {
+    let (_kept, mut host) = Host::keeping(Gpu::setup(), REFUSING);
+    host.order("tenant isolate suspect");
+    earn_refusal(&host, "culprit");
+    kill_daemon(&host);
+    assert_turned_away(&host.run(&format!("--name culprit {PATIENT}"), "say=started"), "refuses");
+    let hasty = host.run("--name suspect --start-timeout 200ms", "say=started");
+    assert_turned_away(&hasty, "isolated");
+    let ordinary = host.computing("--name ordinary");
+    assert!(!ordinary.stderr().contains("waiting"));
+
+    let suspect = host.run(&format!("--name suspect {PATIENT}"), "neighbour");
+    suspect.expect("isolated");
+    host.start_again("--gpu 0");
+    assert_computes(&suspect);
+    host.tenant_once("suspect", |it| it["cell"].is_string() && it["clients"][0].is_object());
+}
+
+#[test]
 fn orders_that_were_lifted_keep_nobody_from_starting_with_no_daemon() {
     let (_kept, host) = Host::keeping(Gpu::setup(), "--gpu 0");
     for order in ["gpu cordon 0", "tenant isolate web", "gpu uncordon 0", "tenant release web"] {
@@ -203,6 +263,20 @@ fn an_order_that_comes_while_the_probe_runs_is_obeyed() {
     assert_eq!(tenant.stdout(), "");
     fs::remove_file(orders).unwrap();
     assert_eq!(tenant.wait(), 0);
+}
+
+#[test]
+fn a_socket_that_may_not_be_used_leaves_the_orders_in_force() {
+    needs_root!();
+    let host = Host::start(Gpu::setup(), "--gpu 0");
+    host.order("gpu cordon 0");
+    let socket = root(&host.gpu).join("0").join(SOCKET);
+    fs::set_permissions(socket, fs::Permissions::from_mode(0o600)).unwrap();
+    let mut command = host.gpu.shim("run --start-timeout 200ms -- tenant say=started");
+    command.uid(1000);
+    let tenant = host.attach("0", command);
+    assert_turned_away(&tenant, "cordoned");
+    assert!(tenant.stderr().contains("Permission denied"));
 }
 
 #[test]

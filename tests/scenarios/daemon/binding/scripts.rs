@@ -8,6 +8,7 @@ use mps_shim_tests::{
 };
 
 use super::{PATIENT, REFUSING, assert_turned_away, earn_refusal};
+use crate::daemon::absence::kill_daemon;
 use crate::daemon::operator::{clients, list};
 use crate::daemon::{Host, assert_computes, root};
 
@@ -124,6 +125,8 @@ fn a_client_that_waits_for_admission_times_out_or_is_stopped() {
         assert!(!tenant.stdout().contains("initialized") && tenant.stderr().contains("drained"));
     }
     let hasty = || moving_to_gpu_1(&host, "--mps off --start-timeout 1s", "init");
+    assert_turned_away(&hasty(), "GPU 1 is cordoned");
+    kill_daemon(&host);
     assert_turned_away(&hasty(), "GPU 1 is cordoned");
 }
 
