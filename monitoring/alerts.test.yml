@@ -95,6 +95,26 @@ tests:
             exp_annotations:
               summary: GPU-1 takes no new clients. Run mps-shim status beside its daemon.
 
+  - name: a lost card and a log that stays silent
+    interval: 1m
+    input_series:
+      - {series: 'mps_shim_daemon_unlisted_gpus{instance="a"}', values: 1 1 1 1}
+      - {series: 'mps_shim_daemon_blind{gpu="GPU-1",to="log"}', values: 0 1 1 1}
+    alert_rule_test:
+      - {alertname: MpsDaemonBlind, eval_time: 2m, exp_alerts: []}
+      - alertname: MpsDaemonBlind
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, gpu: GPU-1, to: log}
+            exp_annotations:
+              summary: The daemon is blind to the log of GPU-1. mps-shim ps says why.
+      - alertname: MpsGpuMissing
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations:
+              summary: A GPU of a has been lost since before its daemon started. See mps-shim ps.
+
   - name: a GPU that stays full
     interval: 1m
     input_series:

@@ -47,11 +47,25 @@ groups:
     rules:
       - alert: MpsGpuDown
         # Summed, so that moving between these states does not restart the clock.
-        expr: sum without (state) (mps_shim_daemon_state{state=~"starting|faulted|unattachable|wedged|dead"}) > 0
+        expr: sum without (state) (mps_shim_daemon_state{state=~"starting|faulted|unattachable|wedged|dead|lost|needs_reset"}) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.gpu }} takes no new clients. Run mps-shim status beside its daemon."
+
+      - alert: MpsGpuMissing
+        expr: mps_shim_daemon_unlisted_gpus > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A GPU of {{ $labels.instance }} has been lost since before its daemon started. See mps-shim ps."
+
+      - alert: MpsDaemonBlind
+        expr: mps_shim_daemon_blind == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The daemon is blind to the {{ $labels.to }} of {{ $labels.gpu }}. mps-shim ps says why."
 
       - alert: MpsGpuFull
         expr: mps_shim_daemon_state{state="full"} == 1

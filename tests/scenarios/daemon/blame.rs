@@ -147,3 +147,69 @@ fn a_notebook_loses_only_its_poisoned_kernel() {
     assert!(notebook.expect_stdout("initialized").contains("mps=true"));
     assert_computes(&notebook);
 }
+
+/// The log names this tenant after a death, since it is the server's first client.
+fn bystander(host: &Host) -> Process {
+    let bystander = host.run("--name bystander", "open pid idle");
+    host.await_cover(bystander.expect_number("pid "));
+    bystander
+}
+
+#[track_caller]
+fn assert_only_suspected(host: &Host, name: &str) {
+    let fault = &host.faults(1)[0];
+    assert!(fault["culprit"].is_null() && fault["suspects"] == json!([name]), "{fault}");
+    assert_eq!(host.json("ps")["culprits"], json!([]));
+}
+
+#[test]
+fn a_shim_s_hold_that_outlasts_the_daemon_s_puts_no_blame_on_a_bystander() {
+    needs_simulator!();
+    for is_restarted in [false, true] {
+        let (_kept, mut host) = Host::keeping(Gpu::setup(), "--hold 200ms");
+        let _bystander = bystander(&host);
+        let options = "--name crasher --crash-hold 5s --stop-timeout 20s";
+        let crasher = host.run(options, "open pid cue=queue=1x20000 segfault");
+        host.await_cover(crasher.expect_number("pid "));
+        crasher.send("");
+        crasher.expect("keeping its GPU memory mapped");
+        if is_restarted {
+            host.restart(Signal::SIGKILL, "--hold 200ms");
+            assert_eq!(host.faults(1)[0]["culprit"], json!(null));
+        } else {
+            assert_only_suspected(&host, "crasher");
+        }
+    }
+}
+
+#[test]
+fn nor_does_a_forked_child_that_keeps_a_dead_client_s_memory() {
+    needs_simulator!();
+    let host = Host::start(Gpu::setup(), "--hold 100ms");
+    let _bystander = bystander(&host);
+    let parent = host.attach("0", host.gpu.tenant("queue=1x50000 fork idle"));
+    let child = parent.expect_number("forked ");
+    host.await_cover(parent.pid());
+    parent.signal(Signal::SIGKILL);
+    // Longer than the daemon remembers a client whose memory has gone.
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    signal(child, Signal::SIGKILL);
+    assert_only_suspected(&host, "tenant");
+}
+
+#[test]
+fn an_idle_tenant_that_was_killed_just_before_a_bad_kernel_is_not_blamed() {
+    needs_simulator!();
+    for (steps, could_have_had_work) in [("open idle", true), ("init idle", false)] {
+        let host = Host::start(Gpu::setup(), "--hold 0");
+        let idle = host.attach("0", host.gpu.tenant(steps));
+        let culprit = host.run("--name culprit", "open cue=illegal idle");
+        culprit.expect_stdout("waiting");
+        idle.expect("idle");
+        host.tenant_once("tenant", |_| true);
+        drop(idle);
+        culprit.send("");
+        let expected = if could_have_had_work { json!(null) } else { json!("culprit") };
+        assert_eq!(host.faults(1)[0]["culprit"], expected, "{steps}");
+    }
+}

@@ -123,3 +123,25 @@ fn without_the_right_it_says_so_once_and_ps_shows_who_is_not_covered() {
     assert!(host.order("ps").contains(" no "));
     assert_eq!(host.daemon.stderr().matches("CAP_SYS_PTRACE").count(), 1);
 }
+
+#[test]
+fn a_fault_on_one_gpu_of_a_group_ends_no_hold_on_the_other() {
+    needs_simulator!();
+    let host = Host::start(Gpu::setup().gpus(2), "--gpu 0,1 --hold 1h --on-wedge report");
+    let [neighbour, doomed, idle_on_0, culprit] =
+        ["open=1 neighbour", "open=1 stand=2x30000", "open idle", "open cue=illegal"]
+            .map(|steps| host.attach("0", host.gpu.tenant(steps)));
+    doomed.expect("standing");
+    [&idle_on_0, &culprit].iter().for_each(|client| _ = client.expect("opened"));
+    for client in [&doomed, &idle_on_0] {
+        host.await_cover(client.pid());
+        client.signal(Signal::SIGKILL);
+    }
+    host.card_once("both are held", |card| card["holds"] == 2);
+    culprit.send("");
+    culprit.wait();
+    assert_eq!(host.faults(1)[0]["victims"], serde_json::json!([]));
+    host.card_once("only the hold on GPU 1 is left", |card| card["holds"] == 1);
+    assert_computes(&neighbour);
+    assert_eq!(host.status(0)["faults"], 1);
+}

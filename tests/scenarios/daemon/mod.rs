@@ -1,11 +1,13 @@
 //! `mps-shim daemon`.
 
 mod absence;
+mod accidents;
 mod bench_holds;
 mod bench_scale;
 mod bench_servers;
 mod binding;
 mod blame;
+mod blindness;
 mod cards;
 mod chaos;
 mod debian;
@@ -19,6 +21,8 @@ mod life;
 mod maintenance;
 mod operator;
 mod peers;
+mod projects;
+mod queue;
 mod releases;
 mod succession;
 mod tenants;

@@ -152,20 +152,36 @@ impl Host {
 
     /// For a daemon that was given `--listen`.
     pub fn get(&self, route: &str) -> String {
-        let log = self.daemon.stderr();
-        let address = log.split_once("address=").and_then(|(_, rest)| rest.lines().next());
-        let mut stream = TcpStream::connect(address.expect("the daemon listens")).unwrap();
-        stream.set_read_timeout(Some(deadline())).unwrap();
-        write!(stream, "GET {route} HTTP/1.1\r\nHost: here\r\nConnection: close\r\n\r\n").unwrap();
-        let mut response = String::new();
-        stream.read_to_string(&mut response).unwrap();
-        response
+        get(&self.daemon, route)
+    }
+
+    /// The log of the first GPU's first server.
+    pub fn server_log(&self) -> PathBuf {
+        root(&self.gpu).join(format!("servers/{}.log", self.card()["servers"][0]["id"]))
+    }
+
+    /// Runs a script as a tenant's entrypoint would, with the first GPU's directory writable.
+    pub fn script(&self, text: &str) -> Process {
+        let mut shell = self.gpu.command("sh");
+        shell.args(["-c", &format!("cd $CUDA_MPS_PIPE_DIRECTORY; {text}")]);
+        self.attach("0", shell)
     }
 
     /// Changes the first simulated GPU, as tests/README.md lists.
     pub fn set(&self, condition: &str, value: &str) {
         fs::write(self.gpu.directory().join(format!("sim/{condition}-0")), value).unwrap();
     }
+}
+
+pub fn get(daemon: &Process, route: &str) -> String {
+    let log = daemon.stderr();
+    let address = log.split_once("address=").and_then(|(_, rest)| rest.lines().next());
+    let mut stream = TcpStream::connect(address.expect("the daemon listens")).unwrap();
+    stream.set_read_timeout(Some(deadline())).unwrap();
+    write!(stream, "GET {route} HTTP/1.1\r\nHost: here\r\nConnection: close\r\n\r\n").unwrap();
+    let mut response = String::new();
+    stream.read_to_string(&mut response).unwrap();
+    response
 }
 
 pub fn list(value: &Value) -> &[Value] {

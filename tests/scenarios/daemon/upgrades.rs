@@ -9,6 +9,7 @@ use super::operator::{clients, list};
 use super::{Host, assert_computes, root};
 
 const VERSION_1: &str = include_str!("../../fixtures/state-v1.json");
+const WITH_PROJECTS: &str = include_str!("../../fixtures/state-v1-projects.json");
 
 fn control_pids(host: &Host) -> Vec<Value> {
     list(&host.card()["servers"])
@@ -143,4 +144,22 @@ fn a_pid_that_is_now_another_process_s_is_neither_adopted_nor_signalled() {
     drop(client);
     host.order("gpu evacuate 0 --timeout 10m");
     assert!(stranger.is_running());
+}
+
+#[test]
+fn version_1_with_projects_opens_whole() {
+    let (_kept, mut host) = Host::keeping(Gpu::setup(), "--gpu 0");
+    host.daemon.signal(Signal::SIGTERM);
+    host.daemon.wait();
+    let file = root(&host.gpu).join("state.json");
+    fs::write(&file, WITH_PROJECTS).unwrap();
+    host.start_again("--gpu 0");
+    let culprits = list(&host.json("ps")["culprits"])
+        .iter()
+        .map(|it| json!([it["project"], it["name"], it["restriction"]]))
+        .collect::<Value>();
+    assert_eq!(culprits, json!([["alpha", "worker", "isolated"], [null, "web", null]]));
+    let ledger =
+        |text: &str| serde_json::from_str::<Value>(text).unwrap()["state"]["ledger"].take();
+    assert_eq!(ledger(&fs::read_to_string(file).unwrap()), ledger(WITH_PROJECTS));
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 
 use mps_shim_linux::packet::watched;
@@ -58,9 +59,11 @@ impl Host {
         kind: SockType,
         serve: impl FnOnce(OwnedFd) -> io::Result<AbortHandle>,
     ) -> io::Result<()> {
-        let file = || directory.inspect(name).as_ref().map(identity);
+        // A tenant's `chmod` may have closed it to other users.
+        let file = directory.inspect(name).filter(|found| found.mode() & 0o666 == 0o666);
+        let file = file.as_ref().map(identity);
         let mut listeners = self.listeners.borrow_mut();
-        if listeners.get(&callers).is_some_and(|it| it.file.is_some() && it.file == file()) {
+        if listeners.get(&callers).is_some_and(|it| it.file.is_some() && it.file == file) {
             return Ok(());
         }
         let (flags, drafts) = (SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, self.root.top());

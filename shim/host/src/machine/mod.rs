@@ -152,10 +152,7 @@ impl Machine {
                 admission.unregister(shim);
             }
 
-            Event::CardRead { gpu, usage } => {
-                usage.iter().for_each(|usage| tenants.see_memory(usage, capacity::INTERVAL, turn));
-                capacity.card_read(&gpu, usage, turn);
-            }
+            Event::CardRead { gpu, usage } => capacity.card_read(&gpu, usage, turn),
             Event::CardClosed { gpu, is_closed } => capacity.card_closed(&gpu, is_closed),
             Event::CardsUnlisted(cards) => capacity.note_unlisted(cards),
             Event::Watched => capacity.read_all_soon(turn),

@@ -21,7 +21,7 @@ use super::turn::Turn;
 use crate::options::Rules;
 
 /// The longest time between two reads of a card.
-pub const INTERVAL: Duration = Duration::from_secs(5);
+const INTERVAL: Duration = Duration::from_secs(5);
 /// However many are watching.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 const INTERVAL_WHILE_EVACUATING: Duration = Duration::from_millis(500);

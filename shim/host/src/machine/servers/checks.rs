@@ -59,6 +59,8 @@ impl Servers {
         let slots = turn.groups[group].cards.iter().map(Card::client_slots).sum();
         let finding = server.watchdog.judge(&answer, &turn.rules, slots, turn.now);
         let was_in_trouble = server.own_trouble.take().is_some();
+        // An answer with a list takes this back.
+        server.has_unknown_clients |= server.log.has_lost_lines;
         match answer {
             Answer::NotAsked(cause) => {
                 if !was_in_trouble {
@@ -67,7 +69,7 @@ impl Servers {
                 }
                 server.own_trouble = Some(cause);
             }
-            Answer::Missed(_) => server.has_unknown_clients |= server.log.has_lost_lines,
+            Answer::Missed(_) => {}
             Answer::Servers(listed) => {
                 self.take_list(id, listed, turn);
                 self.judge_log(id, log_trouble, turn);

@@ -28,10 +28,9 @@ pub struct Client {
     pub status: Option<ExitStatus>,
     /// How its shim says that it left.
     pub reported: Option<Departure>,
-    /// Its server's last answer still had it, as when a forked child keeps its connection open.
-    pub is_listed: bool,
-    /// The card's figures show that another process keeps its memory mapped, perhaps this long.
-    pub lingers_until: Time,
+    /// When its server was first found not to list it any more, or `Time::MAX` while it does. A
+    /// forked child keeps a dead client listed, and keeps its memory mapped too.
+    pub listed_until: Time,
     pub is_in_history: bool,
     pub is_evicted: bool,
 }
@@ -77,8 +76,7 @@ impl Client {
             has_ended: false,
             status: None,
             reported: None,
-            is_listed: false,
-            lingers_until: Time::ZERO,
+            listed_until: Time::ZERO,
             is_in_history: false,
             is_evicted: false,
         }
@@ -95,6 +93,14 @@ impl Client {
 
     pub fn is_released(&self) -> bool {
         matches!(self.presence, Presence::Released { .. })
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.listed_until == Time::MAX
+    }
+
+    pub fn delist(&mut self, now: Time) {
+        self.listed_until = self.listed_until.min(now);
     }
 
     pub fn depart(&mut self, now: Time) {

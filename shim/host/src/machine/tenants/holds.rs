@@ -1,15 +1,15 @@
 //! How long a dead client's memory stays mapped, when it has really gone, and the record of its
 //! departure.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use mps_shim_mps::usage::Usage;
 use mps_shim_protocol::Departure;
 use mps_shim_protocol::status::host::Departed;
 
 use super::client::{Client, Presence};
-use super::{News, Shim, Tenant, Tenants};
+use super::{News, Shim, Tenants};
 use crate::machine::event::Action;
 use crate::machine::facts::{ClientId, Time};
 use crate::machine::turn::Turn;
@@ -25,7 +25,7 @@ const LATE_REPORT: Duration = Duration::from_secs(2);
 const LONGEST_EXIT: Duration = Duration::from_secs(3);
 /// The `--crash-hold` that is assumed of a shim whose release does not tell us.
 const UNTOLD_CRASH_HOLD: Duration = Duration::from_secs(60);
-/// A client is remembered this long after its memory has gone, since a fault may follow.
+/// A client or a shim is remembered this long after the memory has gone, since a fault may follow.
 const REMEMBERED: Duration = Duration::from_secs(3);
 const DEPARTURES_KEPT: usize = 200;
 
@@ -131,20 +131,6 @@ impl Tenants {
         });
     }
 
-    /// Finds dead clients whose memory a forked child or a shim still keeps mapped. The card will be
-    /// read again within `interval`.
-    pub fn see_memory(&mut self, usage: &Usage, interval: Duration, turn: &Turn) {
-        let lingering = self.clients.iter().filter(|(_, client)| {
-            let pid = client.identity.pid;
-            client.is_released()
-                && usage.users.iter().any(|user| pid > 0 && user.pid == pid)
-                && self.attached_client(pid).is_none()
-        });
-        for id in lingering.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.clients.entry(id).and_modify(|it| it.lingers_until = turn.now + interval);
-        }
-    }
-
     /// The times at which its memory may have been unmapped while its work still ran. That happens
     /// at the last close of its descriptors, and ours need not be the last.
     pub(super) fn exposure(&self, client: &Client) -> Option<RangeInclusive<Time>> {
@@ -159,15 +145,14 @@ impl Tenants {
                 (at, Time::ZERO, at + LONGEST_EXIT)
             }
         };
-        if client.is_listed && client.has_ended {
-            return Some(earliest..=Time::MAX);
-        }
-        let by_others = self.end_of_shim_s_hold(client, departed).max(client.lingers_until);
-        Some(earliest..=without_others.max(by_others))
+        // One that lives on after an `exec` may be listed for its next program's sake.
+        let by_a_child = if client.has_ended { client.listed_until } else { Time::ZERO };
+        let by_its_shim = self.end_of_crash_hold(client, departed);
+        Some(earliest..=without_others.max(by_a_child).max(by_its_shim))
     }
 
     /// A client that was never identified may have been any shim's.
-    fn end_of_shim_s_hold(&self, client: &Client, departed: Time) -> Time {
+    fn end_of_crash_hold(&self, client: &Client, departed: Time) -> Time {
         let end = |shim: &Shim| {
             let hold = shim.request.crash_hold_millis.map(Duration::from_millis);
             (departed + hold.unwrap_or(UNTOLD_CRASH_HOLD)).min(shim.left.unwrap_or(Time::MAX))
@@ -175,20 +160,20 @@ impl Tenants {
         let end = match self.tenant_of(client) {
             Some(tenant) => tenant.shim.as_ref().map(end),
             None => {
-                let shims = self.tenants.values().filter_map(Tenant::connected_shim);
+                let shims = self.tenants.values().filter_map(|tenant| tenant.shim.as_ref());
                 shims.filter(|shim| shim.group == client.group).map(end).max()
             }
         };
         end.unwrap_or(departed)
     }
 
-    /// One that its server still lists is kept. Otherwise the next owner of its pid would be taken
+    /// A client that its server still lists is kept. Otherwise the next owner of its pid would be taken
     /// for it, and could be evicted.
     pub fn forget_the_departed(&mut self, turn: &mut Turn) {
         let mut forgotten = Vec::new();
         for (&id, client) in &self.clients {
             let Presence::Released { at, .. } = client.presence else { continue };
-            if (client.is_listed && client.has_ended) || !client.is_in_history {
+            if (client.is_listed() && client.has_ended) || !client.is_in_history {
                 continue;
             }
             let exposure = self.exposure(client).filter(|_| client.poisoned.is_none());
@@ -196,9 +181,16 @@ impl Tenants {
             turn.wake_at(due);
             forgotten.extend((turn.now >= due).then_some(id));
         }
-        if !forgotten.is_empty() {
-            self.clients.retain(|id, _| !forgotten.contains(id));
-            self.drop_empty_tenants();
-        }
+        forgotten.iter().for_each(|id| _ = self.clients.remove(id));
+        let owners: BTreeSet<_> = self.clients.values().filter_map(|it| it.tenant).collect();
+        self.tenants.retain(|id, tenant| {
+            let due = match &tenant.shim {
+                Some(Shim { left: None, .. }) => return true,
+                Some(Shim { left: Some(left), .. }) => *left + REMEMBERED,
+                None => Time::ZERO,
+            };
+            turn.wake_at(due);
+            turn.now < due || owners.contains(id)
+        });
     }
 }

@@ -34,7 +34,7 @@ pub struct Tenants {
 }
 
 /// A container, or what stands for one: a shim with its descendants, or the processes of one name.
-/// It lasts while it has a shim or a client.
+/// It lasts until its shim and all of its clients have been forgotten.
 struct Tenant {
     name: TenantName,
     /// Its shim, or else its first client.

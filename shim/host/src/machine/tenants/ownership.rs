@@ -1,7 +1,5 @@
 //! Which tenant each client belongs to, and what a shim may say about it.
 
-use std::collections::BTreeSet;
-
 use mps_shim_protocol::Departure;
 use mps_shim_protocol::host::Hello;
 
@@ -46,7 +44,6 @@ impl Tenants {
     pub fn unregister(&mut self, shim: ShimId, turn: &Turn) {
         let tenant = self.tenants.get_mut(&TenantId::WithShim(shim));
         tenant.and_then(|it| it.shim.as_mut()).into_iter().for_each(|it| it.left = Some(turn.now));
-        self.drop_empty_tenants();
     }
 
     pub fn identified(&mut self, id: ClientId, identity: Identity, turn: &mut Turn) {
@@ -114,15 +111,7 @@ impl Tenants {
     }
 
     fn assign(&mut self, id: ClientId, tenant: TenantId) {
-        let former = self.clients.get_mut(&id).and_then(|client| client.tenant.replace(tenant));
-        if former.is_some_and(|former| former != tenant) {
-            self.drop_empty_tenants();
-        }
-    }
-
-    pub(super) fn drop_empty_tenants(&mut self) {
-        let owners: BTreeSet<_> = self.clients.values().filter_map(|it| it.tenant).collect();
-        self.tenants.retain(|id, tenant| owners.contains(id) || tenant.connected_shim().is_some());
+        self.clients.entry(id).and_modify(|client| client.tenant = Some(tenant));
     }
 
     /// A shim may speak only for a process that it could kill, and that no other has claimed.

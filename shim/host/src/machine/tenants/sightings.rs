@@ -20,9 +20,9 @@ impl Tenants {
             }
             Sighting::Attached(pid) => {
                 if let Some(client) = self.track_client(server, group, pid, None, turn) {
-                    // One that its shim introduced first has the same arrival. One that comes to a
-                    // second server may have contexts of which nothing was told.
+                    // One that comes from another server may have contexts that nobody told of.
                     client.contexts.is_complete |= client.servers.len() == 1;
+                    client.listed_until = Time::MAX;
                 }
             }
             Sighting::ContextOpened(pid) => self.context_opened(server, group, pid, turn),
@@ -37,7 +37,11 @@ impl Tenants {
                     client.contexts.open = client.contexts.open.saturating_sub(1);
                 }
             }
-            Sighting::Detached(pid) => self.detached(server, pid, turn),
+            Sighting::Detached(pid) => {
+                let same = self.clients_on_mut(server).filter(|it| it.identity.pid == pid);
+                same.for_each(|client| client.delist(turn.now));
+                self.detached(server, pid, turn);
+            }
             Sighting::Listed { pids, asked, is_faulted } => {
                 self.listed(server, group, &pids, asked, turn);
                 if !is_faulted {
@@ -113,11 +117,15 @@ impl Tenants {
         let (mut missing, mut departed) = (Vec::new(), Vec::new());
         for client in self.clients_on_mut(server) {
             let pid = client.identity.pid;
-            client.is_listed = pid > 0 && pids.contains(&pid);
+            if pid > 0 && pids.contains(&pid) {
+                client.listed_until = Time::MAX;
+            } else {
+                client.delist(turn.now);
+            }
             let was_there = client.arrived < asked && client.has_descriptors;
             if !client.is_attached() {
                 departed.push(pid);
-            } else if was_there && !client.is_listed && !client.contexts.is_complete {
+            } else if was_there && !client.is_listed() && !client.contexts.is_complete {
                 missing.push(pid);
             }
         }
@@ -179,7 +187,7 @@ impl Tenants {
                 client.servers.remove(&server);
             } else {
                 client.poisoned.get_or_insert(turn.now);
-                client.is_listed = false;
+                client.delist(turn.now);
                 client.depart(turn.now);
             }
         }

@@ -1,14 +1,11 @@
 use std::collections::BTreeSet;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
-
-use mps_shim_mps::usage::{Usage, User};
 
 use super::*;
 use crate::machine::Action;
 use crate::machine::facts::Sighting;
-use crate::machine::tests::{Clock, KILLED, empty_card, gpu, identity, shim_pid};
+use crate::machine::tests::{Clock, KILLED, gpu, identity, shim_pid};
 
 const SERVER: ServerId = 1;
 
@@ -50,6 +47,7 @@ impl Bench {
     }
 
     fn kill(&mut self, client: ClientId) {
+        self.see(SERVER, Sighting::Detached(self.tenants.clients[&client].identity.pid));
         self.tenants.exiting(client, ExitStatus::from_raw(KILLED));
         self.clock.turn(|turn| self.tenants.ended(client, turn));
     }
@@ -159,15 +157,15 @@ fn memory_is_not_gone_while_a_shim_may_hold_it() {
 }
 
 #[test]
-fn nor_while_the_card_shows_it() {
+fn nor_while_a_forked_child_keeps_its_connection() {
     let mut bench = Bench::new();
     let client = bench.attach(identity(1), &[0]);
-    bench.kill(client);
+    bench.clock.turn(|turn| bench.tenants.ended(client, turn));
     assert!(bench.releases_after(3000));
-    let user = User { pid: 1, program: String::new(), bytes: None, is_server: false };
-    let usage = Usage { users: vec![user], ..empty_card(&gpu(0)) };
-    bench.clock.turn(|turn| bench.tenants.see_memory(&usage, Duration::from_secs(5), turn));
-    assert_eq!(bench.exposed_for(), Some(5));
+    bench.clock.advance(3_600_000).turn(|turn| bench.tenants.forget_the_departed(turn));
+    assert!(bench.exposed_for() > Some(3600));
+    bench.see(SERVER, Sighting::Detached(1));
+    assert_eq!(bench.exposed_for(), Some(0));
 }
 
 #[test]
