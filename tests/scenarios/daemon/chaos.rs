@@ -147,8 +147,8 @@ impl Chaos {
         self.host.operate("gpu uncordon 0");
         if loner.try_expect_stdout("idle").is_some() {
             let card = self.host.card();
-            let client = loner.stdout().lines().next().unwrap().replace("pid ", "");
-            let id = &clients(&card).find(|it| it["pid"].to_string() == client).unwrap()["server"];
+            let client = loner.expect_number("pid ");
+            let id = &clients(&card).find(|it| it["pid"] == client).unwrap()["server"];
             let server = list(&card["servers"]).iter().find(|it| it["id"] == *id).unwrap();
             assert_eq!(server["cell"], "isolated:loner");
             loner.signal(Signal::SIGTERM);
