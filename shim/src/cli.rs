@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use mps_shim_console::exit::{Exit, Failure, Outcome};
@@ -64,7 +65,7 @@ pub enum Verb {
     #[command(hide = true)]
     Probe(probe_main::Args),
     #[command(hide = true, name = nvml::VERB)]
-    ReadCard { uuid: String },
+    ReadCard { uuid: String, denied_nodes: Vec<PathBuf> },
 }
 
 impl Verb {
@@ -86,7 +87,9 @@ impl Verb {
             Self::Drill(args) => drill::run(args),
             Self::Generate(args) => generate::run(args, Cli::command()),
             Self::Probe(args) => probe_main::run(args),
-            Self::ReadCard { uuid } => Ok(nvml::serve(&Gpu(uuid)).map(|()| Exit::SUCCESS)?),
+            Self::ReadCard { uuid, denied_nodes } => {
+                Ok(nvml::serve(&Gpu(uuid), &denied_nodes).map(|()| Exit::SUCCESS)?)
+            }
         }
     }
 }

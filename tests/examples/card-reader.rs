@@ -10,11 +10,17 @@ use mps_shim_protocol::Gpu;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> io::Result<()> {
-    let gpu = Gpu(env::args().next_back().expect("a UUID"));
+    let arguments: Vec<_> = env::args().skip(1).collect();
     // A reader's child is the program that it is in.
-    if env::args().any(|word| word == nvml::VERB) {
-        return nvml::serve(&gpu);
+    if let [verb, uuid, denied_nodes @ ..] = &arguments[..]
+        && verb == nvml::VERB
+    {
+        return nvml::serve(
+            &Gpu(uuid.clone()),
+            &Vec::from_iter(denied_nodes.iter().map(Into::into)),
+        );
     }
+    let gpu = Gpu(arguments[0].clone());
     let mut reader = Reader::new(gpu.clone());
     for line in io::stdin().lines() {
         let line = line?;

@@ -15,8 +15,10 @@ pub use super::card::{Card, Mig};
 pub use super::naming::{Named, find, groups};
 
 const IDENTITY: &str = "--query-gpu=index,uuid,name,driver_version";
-/// After this long without an answer about all cards, each is asked about by itself.
-const PATIENCE_FOR_ALL: Duration = Duration::from_secs(5);
+const MIG_MODE: &str = "--query-gpu=mig.mode.current";
+/// After this long without an answer about all cards, each is asked about by itself. Without
+/// persistence mode, the driver first has to wake them all.
+const PATIENCE_FOR_ALL: Duration = Duration::from_secs(15);
 const CARDS_AT_ONCE: u32 = 8;
 const MOST_CARDS: u32 = 64;
 
@@ -46,22 +48,16 @@ struct Device<'a> {
 /// Fails only if `nvidia-smi` fails as a whole, or if there is no card at all.
 pub async fn inventory() -> Result<Inventory, Failure> {
     let (table, devices) =
-        tokio::join!(query(IDENTITY, None, PATIENCE_FOR_ALL), device_list(None, PATIENCE_FOR_ALL));
-    let (table, lost) = match (table, &devices) {
+        tokio::join!(query(IDENTITY, None, PATIENCE_FOR_ALL), device_list(PATIENCE_FOR_ALL));
+    let (table, mut lost) = match (table, &devices) {
         (Ok(table), Some(devices)) if is_complete(&table, devices) => (table, Vec::new()),
         _ => ask_card_by_card().await.map_err(ToolError::unavailable)?,
     };
-    let devices = match devices {
-        Some(devices) => devices,
-        None => {
-            let lists = table
-                .lines()
-                .filter_map(parse_card)
-                .map(|card| device_list(Some(card.index), CARD_DEADLINE));
-            join_all(lists).await.into_iter().flatten().collect::<Vec<_>>().join("\n")
-        }
-    };
-    let cards = cards(&table, &devices);
+    let mut cards = cards(&table, devices.as_deref().unwrap_or_default());
+    if devices.is_none() {
+        lost.extend(join_all(cards.iter().map(lost_if_in_mig_mode)).await.into_iter().flatten());
+        cards.retain(|card| lost.iter().all(|it| it.index != card.index));
+    }
     if cards.is_empty() && lost.is_empty() {
         let message = format!("nvidia-smi lists no GPU (it said {table:?}); check the driver");
         return Err(Failure::new(Exit::MpsUnavailable, message));
@@ -83,7 +79,7 @@ pub async fn list() -> Result<Vec<Card>, Failure> {
 
 /// The compute processes on a GPU, each as `PID, NAME`. Those of MIG instances cannot be told apart.
 pub async fn users(gpu: &Gpu) -> Result<Vec<String>, Failure> {
-    let list = if is_mig(gpu) { device_list(None, CARD_DEADLINE).await } else { None };
+    let list = if is_mig(gpu) { device_list(CARD_DEADLINE).await } else { None };
     let devices = devices(list.as_deref().unwrap_or_default());
     let index = devices.iter().find(|it| it.uuid == gpu.0).map(|it| it.index);
     let parent = devices.iter().find(|it| Some(it.index) == index).map(|it| it.uuid);
@@ -104,7 +100,8 @@ fn is_complete(table: &str, device_list: &str) -> bool {
 }
 
 /// The table's rows for the cards that answer, and the other cards. Nothing says how many cards
-/// there are, so it counts up to an index that the driver does not know.
+/// there are, so it counts up to an index that the driver does not know. Each of these calls opens
+/// every card, so they are the last resort.
 async fn ask_card_by_card() -> Result<(String, Vec<LostCard>), ToolError> {
     let (mut table, mut lost) = (String::new(), Vec::new());
     for first in (0..MOST_CARDS).step_by(CARDS_AT_ONCE as usize) {
@@ -143,11 +140,20 @@ async fn row_of(index: u32) -> Result<Option<String>, ToolError> {
     }
 }
 
-/// `nvidia-smi -L` fails if any one GPU is lost, but still lists the others. None if it hangs.
-async fn device_list(index: Option<u32>, deadline: Duration) -> Option<String> {
-    let mut command = Command::new("nvidia-smi");
-    command.arg("-L").args(index.iter().flat_map(|index| ["-i".into(), index.to_string()]));
-    match ask(&mut command, "", deadline).await {
+/// Without the device list, a card's MIG instances are unknown, and it must not be served whole.
+async fn lost_if_in_mig_mode(card: &Card) -> Option<LostCard> {
+    let cause = match query(MIG_MODE, Some(&card.index.to_string()), CARD_DEADLINE).await {
+        Ok(mode) if !mode.contains("Enabled") => return None,
+        Ok(_) => "`nvidia-smi -L`, which lists its MIG instances, gives no answer".into(),
+        Err(error) => error.cause(),
+    };
+    Some(LostCard { index: card.index, cause })
+}
+
+/// `nvidia-smi -L` fails if any one GPU is lost, but still lists the others. None if it hangs. It
+/// cannot be asked about one card.
+async fn device_list(deadline: Duration) -> Option<String> {
+    match ask(Command::new("nvidia-smi").arg("-L"), "", deadline).await {
         Ok(said) | Err(ToolError::Refused { said, .. }) => Some(said),
         Err(_) => None,
     }

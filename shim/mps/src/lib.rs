@@ -13,6 +13,7 @@ pub mod limits;
 pub mod log;
 pub mod log_file;
 mod naming;
+mod nodes;
 pub mod nvml;
 pub mod process;
 pub mod protocol3;

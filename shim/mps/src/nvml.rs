@@ -3,12 +3,11 @@
 //! It answers each line of its input with a line of JSON. After an error it exits, so that the next
 //! read loads the library afresh, as it must after a driver upgrade or a reset.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use mps_shim_protocol::Gpu;
-use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::enum_wrappers::device::ComputeMode;
 use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::error::NvmlError;
@@ -19,6 +18,7 @@ use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
 use super::card::is_orin;
+use super::nodes::{self, Nodes};
 use super::usage::{ReadError, Usage, User};
 
 /// The hidden verb that calls [`serve`].
@@ -32,28 +32,36 @@ pub(crate) struct Answer {
     pub result: Result<Usage, ReadError>,
     /// The child exits after this answer.
     pub is_last: bool,
+    /// Only the first answer has it.
+    pub search: Option<Search>,
 }
 
-/// Reads the card once for each line of standard input.
-pub fn serve(gpu: &Gpu) -> io::Result<()> {
-    // Where the driver allows it, the other cards are neither opened nor waited for.
-    if let Ok(nvml) = Nvml::init_with_flags(InitFlags::NO_ATTACH)
-        && let Ok(device) = nvml.device_by_uuid(gpu.0.as_str())
-    {
-        return answer_requests(|| read(gpu, &device));
-    }
+/// What the child saw when it looked for its card.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Search {
+    pub is_confined: bool,
+    pub is_found: bool,
+    /// Of every card that answered.
+    pub nodes: Nodes,
+}
+
+/// Reads the card once for each line of standard input, and opens none of `denied_nodes`.
+pub fn serve(gpu: &Gpu, denied_nodes: &[PathBuf]) -> io::Result<()> {
+    let is_confined = nodes::deny(denied_nodes);
     let nvml = Nvml::init().map_err(read_error);
-    let device = nvml.as_ref().map_err(Clone::clone).and_then(|nvml| search(nvml, gpu));
-    answer_requests(|| read(gpu, device.as_ref().map_err(Clone::clone)?))
-}
-
-fn answer_requests(read: impl Fn() -> Result<Usage, ReadError>) -> io::Result<()> {
+    let device = nvml.as_ref().map_err(Clone::clone).and_then(|it| find(it, gpu, is_confined));
+    let mut search = nvml.as_ref().ok().map(|nvml| Search {
+        is_confined,
+        is_found: device.is_ok(),
+        nodes: nodes_of_cards(nvml),
+    });
     for request in io::stdin().lines() {
         request?;
-        let result = read();
+        let result = device.as_ref().map_err(Clone::clone).and_then(|device| read(gpu, device));
         // To stay with another card open would keep that one from being reset once it is evacuated.
-        let is_last = result.is_err() || open_cards() > 1;
-        writeln!(io::stdout(), "{}", serde_json::to_string(&Answer { result, is_last })?)?;
+        let is_last = result.is_err() || nodes::open_nodes().len() > 1;
+        let answer = Answer { result, is_last, search: search.take() };
+        writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?)?;
         if is_last {
             break;
         }
@@ -61,18 +69,15 @@ fn answer_requests(read: impl Fn() -> Result<Usage, ReadError>) -> io::Result<()
     Ok(())
 }
 
-/// How many of the devices `/dev/nvidiaN` this process has open.
-fn open_cards() -> usize {
-    let number = |descriptor: fs::DirEntry| -> Option<u32> {
-        let path = fs::read_link(descriptor.path()).ok()?;
-        path.file_name()?.to_str()?.strip_prefix("nvidia")?.parse().ok()
-    };
-    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    descriptors.filter_map(number).collect::<BTreeSet<_>>().len()
+fn nodes_of_cards(nvml: &Nvml) -> Nodes {
+    Nodes::of((0..nvml.device_count().unwrap_or(0)).filter_map(|index| {
+        let device = nvml.device_by_index(index).ok()?;
+        Some((device.minor_number().ok()?, Gpu(device.uuid().ok()?)))
+    }))
 }
 
 /// Goes by index, because a lookup by UUID may fail when any card is lost.
-fn search<'a>(nvml: &'a Nvml, gpu: &Gpu) -> Result<Device<'a>, ReadError> {
+fn find<'a>(nvml: &'a Nvml, gpu: &Gpu, is_confined: bool) -> Result<Device<'a>, ReadError> {
     let candidate = |index| {
         let device = nvml.device_by_index(index)?;
         Ok((is_orin(gpu) || device.uuid()? == gpu.0).then_some(device))
@@ -83,6 +88,8 @@ fn search<'a>(nvml: &'a Nvml, gpu: &Gpu) -> Result<Device<'a>, ReadError> {
             Ok(Some(device)) => return Ok(device),
             // A card that has fallen off the bus gives either error.
             Ok(None) | Err(NvmlError::GpuLost | NvmlError::Unknown) => {}
+            // NVML's manual lets it count a card that it may not open.
+            Err(NvmlError::NoPermission) if is_confined => {}
             Err(other) => doubt = Some(read_error(other)),
         }
     }

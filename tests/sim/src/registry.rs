@@ -70,10 +70,18 @@ pub fn recovery_action(gpu: Gpu) -> Option<String> {
         .then(|| condition(gpu, "recovery-action").unwrap_or_else(|| "None".into()))
 }
 
-/// Opens the file that stands for `/dev/nvidiaN`.
-pub fn open_card(gpu: Gpu) -> io::Result<File> {
-    let path = make_root()?.join(format!("nvidia{}", gpu.0));
-    File::create_new(&path).or_else(|_| File::open(&path))
+pub fn minor(gpu: Gpu) -> u32 {
+    condition(gpu, "minor").and_then(|number| number.parse().ok()).unwrap_or(gpu.0 as u32)
+}
+
+/// Opens the file that stands for `/dev/nvidiaN`, for writing as the driver's libraries do. None if
+/// there is no such file, because this process cannot write to the simulator's directory.
+pub fn open_card(gpu: Gpu) -> Option<io::Result<File>> {
+    let path = make_root().ok()?.join(format!("nvidia{}", minor(gpu)));
+    if let Ok(new) = File::create_new(&path) {
+        return Some(new.set_permissions(Permissions::from_mode(0o666)).map(|()| new));
+    }
+    path.exists().then(|| File::options().read(true).write(true).open(&path))
 }
 
 pub fn compute_mode(gpu: Gpu) -> String {

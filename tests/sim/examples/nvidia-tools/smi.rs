@@ -6,7 +6,7 @@ use std::process;
 use mps_shim_sim::machine::{self, Card, GPU_NAME, Gpu, MEMORY_MIB};
 use mps_shim_sim::registry::{self, User};
 
-const USAGE: &str = "the simulated nvidia-smi takes only -L [-i GPUS], or --query-gpu=FIELDS or \
+const USAGE: &str = "the simulated nvidia-smi takes only -L, or --query-gpu=FIELDS or \
     --query-compute-apps=FIELDS, with --format=csv[,noheader][,nounits] and -i GPUS";
 /// Older ones give up at a lost card. Where the change came is a guess.
 const FIRST_DRIVER_TO_PASS_A_LOST_CARD: u32 = 570;
@@ -21,6 +21,11 @@ enum Value {
 pub fn main(arguments: &[&str]) -> io::Result<()> {
     let line = arguments.join("\n").replace("-i\n", "--id=").replace("--id\n", "--id=");
     let option = |name| line.lines().find_map(|argument| argument.strip_prefix(name));
+    if option("-L").is_some() && option("--id=").is_some() {
+        return Err(Error::other("Option -i is not valid for this command"));
+    }
+    // It opens every card, whichever it is asked about.
+    let _nodes: Vec<_> = machine::gpus().into_iter().map(registry::open_card).collect();
     let gpus = chosen(option("--id="))?;
     gpus.iter().copied().for_each(registry::wait_while_hanging);
     let (lost, gpus): (Vec<_>, Vec<_>) = gpus.into_iter().partition(|&gpu| registry::is_lost(gpu));
@@ -114,6 +119,8 @@ fn gpu_field(gpu: Gpu, field: &str) -> Option<Value> {
         "name" | "gpu_name" => GPU_NAME.into(),
         "driver_version" => machine::driver_version(),
         _ if machine::card() == Card::Orin => "[N/A]".into(),
+        "mig.mode.current" if machine::card() == Card::Mig => "Enabled".into(),
+        "mig.mode.current" => "Disabled".into(),
         "compute_mode" => registry::compute_mode(gpu),
         "gpu_recovery_action" => registry::recovery_action(gpu)?,
         "memory.total" => return Some(Value::Mebibytes(MEMORY_MIB)),

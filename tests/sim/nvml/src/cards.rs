@@ -1,6 +1,5 @@
 //! The cards that this process has open, and how a call about one can fail.
 
-use std::collections::BTreeMap;
 use std::ffi::c_uint;
 use std::fs::File;
 use std::sync::Mutex;
@@ -17,27 +16,18 @@ pub const INSUFFICIENT_SIZE: c_uint = 7;
 const GPU_IS_LOST: c_uint = 15;
 const UNKNOWN: c_uint = 999;
 
-/// A process that may not write to the simulator's directory has no file to show.
-static ATTACHED: Mutex<BTreeMap<Gpu, Option<File>>> = Mutex::new(BTreeMap::new());
+/// The cards that NVML counts, in its order, with their nodes.
+static ATTACHED: Mutex<Vec<(Gpu, Option<File>)>> = Mutex::new(Vec::new());
 
-/// A handle: the card's index plus one.
+/// A handle: the card's index on the host plus one.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Device(usize);
 
 impl Device {
     pub fn by_index(index: usize) -> Result<Self> {
-        let gpu = *machine::gpus().get(index).ok_or(INVALID_ARGUMENT)?;
-        attach(gpu).map(|()| Self(index + 1))
-    }
-
-    pub fn by_uuid(uuid: &str) -> Result<Self> {
-        let gpu = machine::gpus().into_iter().find(|gpu| gpu.uuid() == uuid).ok_or(NOT_FOUND)?;
-        if machine::is_on("MPS_SIM_NVML_OPENS_ALL") && !ATTACHED.lock().unwrap().contains_key(&gpu)
-        {
-            return Err(NOT_FOUND);
-        }
-        Self::by_index(gpu.0)
+        let gpu = ATTACHED.lock().unwrap().get(index).ok_or(INVALID_ARGUMENT)?.0;
+        if registry::is_lost(gpu) { Err(UNKNOWN) } else { Ok(Self(gpu.0 + 1)) }
     }
 
     pub fn gpu(self) -> Result<Gpu> {
@@ -51,19 +41,19 @@ impl Device {
     }
 }
 
-fn attach(gpu: Gpu) -> Result {
-    registry::wait_while_hanging(gpu);
-    if registry::is_lost(gpu) {
-        return Err(UNKNOWN);
-    }
-    ATTACHED.lock().unwrap().entry(gpu).or_insert_with(|| registry::open_card(gpu).ok());
+/// A card that may not be opened is left out, and is not waited for.
+pub fn attach_all() -> Result {
+    let attach = |gpu| {
+        let node = registry::open_card(gpu).transpose().ok()?;
+        registry::wait_while_hanging(gpu);
+        Some((gpu, node))
+    };
+    *ATTACHED.lock().unwrap() = machine::gpus().into_iter().filter_map(attach).collect();
     Ok(())
 }
 
-/// A lost card is passed over.
-pub fn attach_all() -> Result {
-    machine::gpus().into_iter().for_each(|gpu| _ = attach(gpu));
-    Ok(())
+pub fn count() -> usize {
+    ATTACHED.lock().unwrap().len()
 }
 
 pub fn detach_all() -> Result {

@@ -3,14 +3,13 @@
 
 mod cards;
 
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{c_int, c_uint};
 
 use mps_shim_sim::machine::{self, MEMORY_MIB};
 use mps_shim_sim::registry::{self, Record, User};
 
 use crate::cards::{Device, INSUFFICIENT_SIZE, NOT_FOUND, NOT_SUPPORTED, Result};
 
-const NO_ATTACH: c_uint = 2;
 const EXCLUSIVE_PROCESS: c_uint = 3;
 const RECOVERY_ACTION_FIELD: c_uint = 230;
 const RECOVERY_ACTIONS: [&str; 5] = ["None", "Reset", "Reboot", "Drain P2P", "Drain and Reset"];
@@ -77,10 +76,6 @@ export! {
         cards::attach_all()
     }
 
-    fn nvmlInitWithFlags(flags: c_uint) {
-        if flags & NO_ATTACH == 0 { cards::attach_all() } else { Ok(()) }
-    }
-
     fn nvmlShutdown() {
         cards::detach_all()
     }
@@ -95,7 +90,7 @@ export! {
     }
 
     fn nvmlDeviceGetCount_v2(count: &mut c_uint) {
-        *count = machine::gpus().len() as c_uint;
+        *count = cards::count() as c_uint;
         Ok(())
     }
 
@@ -103,10 +98,8 @@ export! {
         Device::by_index(index as usize).map(|found| *device = found)
     }
 
-    fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, device: &mut Device) {
-        // SAFETY: NVML's callers give a C string.
-        let uuid = unsafe { CStr::from_ptr(uuid) };
-        Device::by_uuid(&uuid.to_string_lossy()).map(|found| *device = found)
+    fn nvmlDeviceGetMinorNumber(device: Device, minor: &mut c_uint) {
+        device.gpu_with_figures().map(|gpu| *minor = registry::minor(gpu))
     }
 
     fn nvmlDeviceGetUUID(device: Device, text: Buffer<u8>, room: c_uint) {

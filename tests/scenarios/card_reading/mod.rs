@@ -1,5 +1,7 @@
 //! Reading one card, through NVML and through `nvidia-smi`, and listing cards beside a bad one.
 
+mod confinement;
+
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -65,20 +67,6 @@ fn set(gpu: &Gpu, condition: &str, text: &str) {
 
 fn unset(gpu: &Gpu, condition: &str) {
     fs::remove_file(gpu.directory().join("sim").join(condition)).unwrap();
-}
-
-/// The numbers of the devices `nvidiaN` that the process has open.
-fn open_cards(pid: i32) -> Vec<u32> {
-    let number = |entry: fs::DirEntry| {
-        fs::read_link(entry.path())
-            .ok()?
-            .file_name()?
-            .to_str()?
-            .strip_prefix("nvidia")?
-            .parse()
-            .ok()
-    };
-    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().filter_map(number).collect()
 }
 
 #[test]
@@ -158,8 +146,8 @@ fn old_drivers_and_odd_cards_give_what_they_have() {
 #[test]
 fn a_lost_card_is_lost_alone_and_until_it_is_back() {
     needs_simulator!();
-    for (through, opens_all) in [(Through::Nvml, "0"), (Through::Nvml, "1"), (Through::Smi, "0")] {
-        let gpu = bare(Gpu::setup().gpus(2).env("MPS_SIM_NVML_OPENS_ALL", opens_all));
+    for through in [Through::Nvml, Through::Smi] {
+        let gpu = bare(Gpu::setup().gpus(2));
         let [first, second] = readers(&gpu, through);
         first.read().unwrap();
         set(&gpu, "lost-0", "");
@@ -172,23 +160,6 @@ fn a_lost_card_is_lost_alone_and_until_it_is_back() {
         unset(&gpu, "lost-0");
         first.read().unwrap();
     }
-}
-
-#[test]
-fn a_hanging_card_is_unreadable_alone_and_its_child_is_ended() {
-    needs_simulator!();
-    let gpu = bare(Gpu::setup().gpus(2));
-    let [first, second] = readers(&gpu, Through::Either);
-    let [_, second_by_smi] = readers(&gpu, Through::Smi);
-    first.read().unwrap();
-    set(&gpu, "hang-0", "");
-    first.0.send("read");
-    second.read().unwrap();
-    second_by_smi.read().unwrap();
-    assert!(matches!(first.answer(), Err(ReadError::Unreadable(it)) if it.contains("no answer")));
-    assert_eq!(first.children(), [0; 0]);
-    unset(&gpu, "hang-0");
-    first.read().unwrap();
 }
 
 #[test]
@@ -211,15 +182,15 @@ fn a_failing_nvml_gives_way_to_nvidia_smi_and_is_tried_again() {
 }
 
 #[test]
-fn one_child_keeps_its_own_card_open_and_no_longer_than_its_reader_lives() {
+fn one_child_is_kept_and_no_longer_than_its_reader_lives() {
     needs_simulator!();
-    let gpu = bare(Gpu::setup().gpus(2));
-    let [_, reader] = readers(&gpu, Through::Nvml);
+    let gpu = bare(Gpu::setup());
+    let reader = Reader::start(&gpu, &gpu.uuids()[0], Through::Nvml);
     for order in ["close", "drop"] {
         reader.read().unwrap();
         let child = reader.children();
         reader.read().unwrap();
-        assert_eq!((reader.children(), open_cards(child[0])), (child, vec![1]));
+        assert_eq!((child.len(), reader.children()), (1, child));
         reader.order(order);
         eventually("the child has ended", || reader.children().is_empty());
     }
@@ -233,14 +204,13 @@ fn one_child_keeps_its_own_card_open_and_no_longer_than_its_reader_lives() {
 }
 
 #[test]
-fn no_child_is_kept_where_nvml_opens_other_cards_too() {
+fn a_child_that_has_other_cards_open_leaves_after_its_answer() {
     needs_simulator!();
-    for (count, kept) in [(1, 1), (2, 0)] {
-        let gpu = bare(Gpu::setup().gpus(count).env("MPS_SIM_NVML_OPENS_ALL", "1"));
-        let reader = Reader::start(&gpu, &gpu.uuids()[0], Through::Nvml);
-        reader.read().unwrap();
-        assert_eq!(reader.children().len(), kept);
-    }
+    let gpu = bare(Gpu::setup().gpus(2));
+    let child = gpu.shim(&format!("read-card {}", gpu.uuids()[0])).start();
+    child.send("");
+    child.expect("total_bytes");
+    assert_eq!(child.wait(), 0);
 }
 
 #[test]
@@ -270,6 +240,21 @@ fn cards_are_listed_beside_lost_and_hanging_ones() {
             (0..9).filter(|it| refusal.contains(&format!(" {it} (GPU-"))).collect();
         assert_eq!(listed, [1, 2, 3, 4, 5, 6, 8], "{refusal}");
     }
+}
+
+#[test]
+fn a_mig_card_is_not_taken_whole_when_its_instances_cannot_be_listed() {
+    needs_simulator!();
+    let gpu = bare(Gpu::setup().gpus(2).env("MPS_SIM_CARD", "mig"));
+    let script = format!(
+        "#!/bin/sh\n[ $1 = -L ] && exec /bin/sleep 600\nexec {}/nvidia-smi \"$@\"",
+        mps_shim_tests::stage().bin().display()
+    );
+    // A child writes it, since a file that another test's fork holds open cannot be executed.
+    let write = ["-c", "printf %s \"$0\" >\"$1\" && chmod +x \"$1\"", &script];
+    gpu.command("sh").args(write).arg(gpu.directory().join("nvidia-smi")).finish();
+    let refusal = gpu.shim("drill").env("PATH", gpu.directory()).finish().stderr;
+    assert!(refusal.contains("GPU 0 is lost") && refusal.contains("MIG instances"), "{refusal}");
 }
 
 #[test]
