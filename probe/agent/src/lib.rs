@@ -42,9 +42,9 @@ fn start() {
         let has_started = start_threads(driver).is_ok();
         let _ = mask.thread_set_mask();
         if has_started {
-            route::settle();
+            route::choose_pipe_directory();
         }
-        route::open_driver();
+        route::finish();
     }
     if let Some(library) = env::var_os(NEXT_INJECTION_VARIABLE) {
         sys::hooks::inject(&library);

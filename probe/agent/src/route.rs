@@ -26,16 +26,21 @@ const VISIBLE_DEVICES_CHARACTERS: usize = 40;
 const LAST_WORDS: &[u8] =
     b"mps-shim: killing this process: its supervisor has gone while it waited for admission\n";
 
-static QUESTION: OnceLock<Report> = OnceLock::new();
+/// The report of where this process is headed, if it needs one.
+static DESTINATION: OnceLock<Report> = OnceLock::new();
 static IS_QUEUED: AtomicBool = AtomicBool::new(false);
-static ANSWER: OnceLock<Option<OsString>> = OnceLock::new();
-static SETTLED: OnceLock<()> = OnceLock::new();
+/// The supervisor's answer: the pipe directory to use, or `None` to keep the one that is named.
+static REDIRECTION: OnceLock<Option<OsString>> = OnceLock::new();
+/// Set once the process no longer waits, whether or not it got an answer.
+static ROUTING_FINISHED: OnceLock<()> = OnceLock::new();
 
-/// Also waits for the welcome. A supervisor that has not heard of this process sends its stop
-/// signal unarmed, which must not strike in the handshake that `cuInit` is about to begin.
-pub fn settle() {
+/// Waits for the supervisor's answer, and sets the pipe variable as that says.
+///
+/// Even with nothing to ask, it waits until the supervisor knows of this process. Otherwise a stop
+/// could kill the process in its handshake with the MPS server, which then takes no more clients.
+pub fn choose_pipe_directory() {
     let (began, mut pause, mut asked_on) = (Instant::now(), FIRST_PAUSE, None);
-    while ANSWER.get().is_none() {
+    while REDIRECTION.get().is_none() {
         if AGENT.is_alone.load(SeqCst) {
             if IS_QUEUED.load(SeqCst) {
                 descriptor::complain(LAST_WORDS);
@@ -44,18 +49,20 @@ pub fn settle() {
             return;
         }
         if !IS_QUEUED.load(SeqCst) && began.elapsed() > PATIENCE {
+            // The supervisor must still learn where this process went, once it listens again.
+            destination().map(|it| DESTINATION.set(it));
             return;
         }
         // The workload may close our socket, and each new connection must be asked again.
         let session = link::session();
         if session.is_some() && session != asked_on {
             let Some(destination) = destination() else { return };
-            asked_on = session.filter(|_| link::send(QUESTION.get_or_init(|| destination)));
+            asked_on = session.filter(|_| link::send(DESTINATION.get_or_init(|| destination)));
         }
         sleep(pause);
         pause = (began.elapsed() / 8).clamp(FIRST_PAUSE, LONGEST_PAUSE);
     }
-    if let Some(Some(directory)) = ANSWER.get() {
+    if let Some(Some(directory)) = REDIRECTION.get() {
         environment::set(PIPE_VARIABLE, directory);
     }
 }
@@ -78,25 +85,25 @@ pub fn note_queued() {
 }
 
 pub fn note_answer(directory: Option<OsString>) {
-    ANSWER.get_or_init(|| directory);
+    REDIRECTION.get_or_init(|| directory);
 }
 
 pub fn awaits_admission() -> bool {
-    IS_QUEUED.load(SeqCst) && ANSWER.get().is_none()
+    IS_QUEUED.load(SeqCst) && REDIRECTION.get().is_none() && ROUTING_FINISHED.get().is_none()
 }
 
-/// Tells a new connection which daemon is to hear of this client.
-pub fn repeat_question() {
-    if let Some(question) = QUESTION.get() {
-        link::send(question);
+/// Tells a new connection which GPU's daemon is to hear of this client.
+pub fn resend_destination() {
+    if let Some(destination) = DESTINATION.get() {
+        link::send(destination);
     }
 }
 
-/// From now on the agent may call the driver, which then reads the environment.
-pub fn open_driver() {
-    SETTLED.get_or_init(|| ());
+pub fn finish() {
+    ROUTING_FINISHED.get_or_init(|| ());
 }
 
-pub fn await_open_driver() {
-    SETTLED.wait();
+/// The driver reads the pipe variable at its first call, so the agent must make none before this.
+pub fn wait_until_finished() {
+    ROUTING_FINISHED.wait();
 }

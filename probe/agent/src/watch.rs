@@ -32,7 +32,7 @@ struct Watch {
 }
 
 pub fn run(driver: Driver, memory_limit: Option<String>) {
-    route::await_open_driver();
+    route::wait_until_finished();
     // Returns with the workload's own call, when the UVM descriptors are open and no context exists.
     let _ = driver.init();
     let mut watch = Watch {
@@ -185,7 +185,7 @@ impl Watch {
             return;
         }
         if told.is_none() {
-            route::repeat_question();
+            route::resend_destination();
             let uvm = escrow::uvm_descriptors();
             if !uvm.is_ok_and(|uvm| link::send_with(&Report::Descriptors, &uvm)) {
                 link::send(&Report::Limitation(NO_HOLD.into()));

@@ -1,14 +1,16 @@
 //! Asks the host's daemon for a lease on one of the GPUs that a container could have.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use mps_shim_console::exit::Exit;
+use mps_shim_console::values::printable;
 use mps_shim_mps::greeting::is_listening;
 use mps_shim_protocol::Gpu;
-use mps_shim_protocol::host::{STANDING_ORDERS, StandingOrders};
 use mps_shim_protocol::operator::{Picked, Request};
 use mps_shim_serve::operator::Daemon;
+use mps_shim_serve::orders;
 
 use crate::daemons::{Choice, Error};
 use crate::note;
@@ -31,7 +33,7 @@ pub async fn pick(
             fastrand::choice(listed_as_open(&daemon, choices).await?)
         }
         // Its servers may have outlived it.
-        Err(_) => fastrand::choice(Vec::from_iter(choices.into_iter().filter(is_left_open))),
+        Err(_) => fastrand::choice(left_open(choices)?),
     };
     let choice = choice.ok_or_else(|| Error::Empty(directory.into()))?;
     let why = if wanted.count.is_none() { ", as a container can join only one daemon" } else { "" };
@@ -51,11 +53,19 @@ async fn listed_as_open(daemon: &Daemon, mut choices: Vec<Choice>) -> Result<Vec
     Ok(choices)
 }
 
-/// Whether the last daemon left a server there, and no cordon.
-fn is_left_open(choice: &Choice) -> bool {
-    let orders = fs::read(choice.pipe_directory.join(STANDING_ORDERS)).unwrap_or_default();
-    let orders: StandingOrders = serde_json::from_slice(&orders).unwrap_or_default();
-    is_listening(&choice.pipe_directory) && orders.cordon.is_none()
+/// Those where the last daemon left a server, and no cordon.
+fn left_open(mut choices: Vec<Choice>) -> Result<Vec<Choice>, Error> {
+    let mut cordons = BTreeSet::new();
+    choices.retain(|choice| {
+        let cordon = orders::read(&choice.pipe_directory).unwrap_or_default().cordon;
+        cordons.extend(cordon.as_deref().map(printable));
+        cordon.is_none() && is_listening(&choice.pipe_directory)
+    });
+    if choices.is_empty() && !cordons.is_empty() {
+        let cordons = Vec::from_iter(cordons).join(", ");
+        return Err(Error::NoneOpen(format!("{cordons}; `mps-shim daemon` does not answer")));
+    }
+    Ok(choices)
 }
 
 fn describe(directory: &Path, choice: &Choice) -> String {
@@ -67,4 +77,50 @@ fn describe(directory: &Path, choice: &Choice) -> String {
     };
     let name = |uuid| index(uuid).map_or(uuid.clone(), |index| format!("GPU {index} ({uuid})"));
     choice.uuids.iter().map(name).collect::<Vec<_>>().join(" and ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use mps_shim_protocol::host::STANDING_ORDERS;
+    use nix::sys::stat::Mode;
+    use nix::unistd::mkfifo;
+
+    use super::*;
+
+    const CORDON: &str = r#"{"cordon": "GPU 0 is cordoned"}"#;
+
+    /// The error for a GPU with no server, whose orders `make` has put at the path that it is given.
+    fn error_with(make: impl Fn(&Path)) -> Option<String> {
+        let pipes = tempfile::tempdir().unwrap();
+        make(&pipes.path().join(STANDING_ORDERS));
+        let choice = Choice {
+            pipe_directory: pipes.path().into(),
+            uuids: Vec::new(),
+            is_lone_jetson: false,
+            is_whole: true,
+        };
+        left_open(vec![choice]).err().map(|error| error.to_string())
+    }
+
+    #[test]
+    fn with_no_daemon_a_cordon_is_named() {
+        let error = error_with(|path| fs::write(path, CORDON).unwrap());
+        assert!(error.unwrap().contains("GPU 0 is cordoned"));
+    }
+
+    #[test]
+    fn a_fifo_a_link_or_a_huge_file_is_no_order() {
+        assert_eq!(error_with(|path| mkfifo(path, Mode::S_IRWXU).unwrap()), None);
+        assert_eq!(
+            error_with(|path| fs::write(path, " ".repeat(16 << 20) + CORDON).unwrap()),
+            None
+        );
+        let linked = error_with(|path| {
+            fs::write(path.with_file_name("other"), CORDON).unwrap();
+            symlink("other", path).unwrap();
+        });
+        assert_eq!(linked, None);
+    }
 }

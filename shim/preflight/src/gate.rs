@@ -83,7 +83,8 @@ impl Gate {
         }
         loop {
             let cell = grant.cell_directory;
-            let pipe = cell.as_deref().map_or_else(PipeDirectory::locate, PipeDirectory::of_cell);
+            let pipe =
+                PipeDirectory::granted(cell.as_deref()).unwrap_or_else(PipeDirectory::locate);
             let survey = wait.in_time(attempts.survey(&pipe, grant.has_room)).await??;
             let surveyed = Instant::now();
             if let Some(check) = survey.failure() {

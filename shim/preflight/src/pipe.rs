@@ -65,8 +65,20 @@ impl PipeDirectory {
         Self { path, named: true }
     }
 
-    pub fn of_cell(directory: &str) -> Self {
-        Self::at(Self::named_or_default().join(directory))
+    /// The GPU's pipe directory, if `path` is a cell's or a single server's. Those lie directly in it.
+    pub fn of_gpu_above(path: &Path) -> Option<PathBuf> {
+        let path = path.canonicalize().unwrap_or_else(|_| path.into());
+        path.parent().filter(|parent| Self::belongs_to_daemon(parent)).map(Into::into)
+    }
+
+    /// Where a grant sends this process's clients, unless its environment leads there already.
+    pub fn granted(cell_directory: Option<&str>) -> Option<Self> {
+        let named = Self::named_or_default();
+        let above = Self::of_gpu_above(&named);
+        match cell_directory {
+            Some(cell) => Some(Self::at(above.unwrap_or(named).join(cell))),
+            None => above.map(Self::at),
+        }
     }
 
     /// What points a client here, unless this is the driver's default.

@@ -25,11 +25,12 @@ pub struct Wait {
     pause: Duration,
     /// What the log last said that it waits for.
     reason: Option<Check>,
-    grace: Grace,
+    delay: Delay,
 }
 
-enum Grace {
-    Unused,
+/// The one limited wait after which the start goes ahead, instead of failing.
+enum Delay {
+    NotBegun,
     Until(Instant),
     Over,
 }
@@ -42,7 +43,7 @@ impl Wait {
             is_cordoned: false,
             pause: FIRST_PAUSE,
             reason: None,
-            grace: Grace::Unused,
+            delay: Delay::NotBegun,
         }
     }
 
@@ -65,22 +66,22 @@ impl Wait {
         }
     }
 
-    /// For a reason that only delays the start: by `longest` in all, or up to the timeout.
-    /// Pauses and gives true while that time lasts.
-    pub async fn pause_in_grace(&mut self, check: Check, longest: Duration) -> bool {
+    /// Pauses once and gives true, until `longest` has passed since the first call or the timeout
+    /// is up. From then on it gives false, and the start should go ahead.
+    pub async fn delay_start(&mut self, check: Check, longest: Duration) -> bool {
         self.end_cordon();
-        let until = match self.grace {
-            Grace::Unused => Instant::now() + longest.min(self.left()),
-            Grace::Until(until) => until,
-            Grace::Over => return false,
+        let until = match self.delay {
+            Delay::NotBegun => Instant::now() + longest.min(self.left()),
+            Delay::Until(until) => until,
+            Delay::Over => return false,
         };
         let left = until.saturating_duration_since(Instant::now());
         if left.is_zero() {
             // With no reason, the next attempt runs its course even if the timeout has passed.
-            (self.grace, self.reason) = (Grace::Over, None);
+            (self.delay, self.reason) = (Delay::Over, None);
             return false;
         }
-        self.grace = Grace::Until(until);
+        self.delay = Delay::Until(until);
         self.log(check);
         let _ = timeout(left, self.pause()).await;
         true

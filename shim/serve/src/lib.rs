@@ -7,6 +7,7 @@ pub mod connections;
 pub mod http;
 pub mod notify;
 pub mod operator;
+pub mod orders;
 pub mod socket;
 pub mod text;
 

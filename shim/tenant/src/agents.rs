@@ -1,13 +1,13 @@
 //! Takes in the tenant's clients: those whose agents call, and those that are found to have none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use mps_shim_linux::process::Process;
 use mps_shim_linux::{inherited, packet};
-use mps_shim_policy::{ClientId, Event};
+use mps_shim_policy::{ClientId, Event, Origin, Tree};
 use mps_shim_protocol::{Order, Timing};
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{Backlog, SockFlag, SockType, accept4, getsockopt, listen};
@@ -16,8 +16,10 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::spawn_local;
 
+use crate::entry::Entry;
 use crate::input::{Input, Inputs};
 use crate::link::Link;
+use crate::registration::Registration;
 use crate::sockets;
 use crate::tenant::Tenant;
 
@@ -31,6 +33,8 @@ pub struct Agents {
     key: String,
     timing: Timing,
     links: BTreeMap<ClientId, Link>,
+    /// Clients with no agent that have been checked. A later order does not turn them away.
+    checked: BTreeSet<Pid>,
     most_links: u64,
     admitted: u64,
 }
@@ -46,7 +50,8 @@ impl Agents {
         let key = sockets::unguessable();
         let variable = format!("{name}:{key}");
         let most_links = free / DESCRIPTORS_A_CLIENT;
-        Ok((Self { key, timing, links: BTreeMap::new(), most_links, admitted: 0 }, variable))
+        let (links, checked) = Default::default();
+        Ok((Self { key, timing, links, checked, most_links, admitted: 0 }, variable))
     }
 
     /// Welcomes the tenant's own processes, and hangs up on any other.
@@ -68,20 +73,46 @@ impl Agents {
         Some(Event::Linked { client, pid, command: entry.command() })
     }
 
-    /// Takes the UVM descriptors of a client with no agent, where the shim is allowed to.
-    pub fn hold(&mut self, pid: Pid, tenant: &Tenant) -> Option<Event> {
-        if self.links.values().any(|link| link.pid == pid) {
-            return None;
+    /// Checks each new client with no agent against the orders for its GPU, and holds it.
+    pub fn take_in_agentless(&mut self, tree: &Tree, tenant: &Tenant) -> Vec<Event> {
+        self.checked.retain(|pid| tree.is_partial || tree.processes.contains_key(pid));
+        let mut events = Vec::new();
+        for (&pid, process) in tree.processes.iter().filter(|(_, process)| process.uses_gpu) {
+            if self.links.values().any(|link| link.pid == pid) {
+                continue;
+            }
+            let Some(entry) = tenant.processes.borrow_mut().find(pid) else { continue };
+            let route = entry.destination().and_then(|it| tenant.routes.find(&it));
+            let registration = route.filter(|it| !it.hides_all_gpus).map(|it| it.registration);
+            // A stranger's `docker exec` must not end the tenant.
+            let must_check = process.origin != Origin::Outside && self.checked.insert(pid);
+            let refusal = registration
+                .as_ref()
+                .filter(|_| must_check)
+                .and_then(|it| it.admit_unasked().err());
+            events.extend(self.hold((pid, entry), registration, refusal.is_none(), tenant));
+            events.extend(refusal.map(Event::NotAdmitted));
         }
+        events
+    }
+
+    /// Takes the UVM descriptors of a client with no agent, where the shim is allowed to.
+    fn hold(
+        &mut self,
+        (pid, entry): (Pid, Entry),
+        registration: Option<Registration>,
+        is_admitted: bool,
+        tenant: &Tenant,
+    ) -> Option<Event> {
         let (client, process) = (self.next_id()?, Process::with_pidfd(pid.as_raw()).ok()?);
-        let entry = tenant.processes.borrow_mut().find(pid)?;
         let numbers = entry.uvm_descriptors().ok()?.filter(|numbers| !numbers.is_empty())?;
         let uvm = numbers
             .into_iter()
             .map(|it| process.copy_descriptor(it).ok())
             .collect::<Option<_>>()?;
-        let link = Link::new(client, (pid, entry), None, Some(process), tenant.inputs.clone());
-        self.links.entry(client).or_insert(link).hold(uvm, tenant);
+        let mut link = Link::new(client, (pid, entry), None, Some(process), tenant.inputs.clone());
+        link.registration = registration;
+        self.links.entry(client).or_insert(link).hold(uvm, is_admitted, tenant);
         Some(Event::Held { client, pid })
     }
 

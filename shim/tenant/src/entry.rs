@@ -8,7 +8,7 @@ use std::{fs, io};
 use mps_shim_linux::procfs::{self, Stat};
 use mps_shim_policy::SignalSet;
 use mps_shim_preflight::PIPE_VARIABLE;
-use mps_shim_protocol::DeviceNode;
+use mps_shim_protocol::{Destination, DeviceNode};
 
 const COMMAND_CHARACTERS: usize = 200;
 const DEFAULT_PIPE_DIRECTORIES: [&[u8]; 2] = [b"/tmp/nvidia-mps", b"/run/nvidia-mps"];
@@ -79,23 +79,55 @@ impl Entry {
         (SignalSet(set("SigCgt:") | set("SigIgn:")), SignalSet(set("ShdPnd:")))
     }
 
-    /// Whether its environment leads to no control daemon. That can end the tenant, so it must be
-    /// sure: a program that sets its own title has overwritten what `/proc` shows.
+    /// Whether its environment leads to no control daemon.
     pub fn is_outside_mps(self) -> bool {
-        let Ok(environment) = fs::read(self.path("environ")) else { return false };
-        let variables = || environment.split_inclusive(|&byte| byte == 0);
-        let named = variables().find_map(|variable| {
-            variable.strip_prefix(PIPE_VARIABLE.as_bytes())?.strip_prefix(b"=")?.strip_suffix(b"\0")
-        });
         let has_no_daemon = |directory: &[u8]| {
             let start = self.path(if directory.starts_with(b"/") { "root" } else { "cwd" });
             let control = [start.as_bytes(), directory, b"control"].join(&b'/');
             Path::new(OsStr::from_bytes(&control)).try_exists().is_ok_and(|exists| !exists)
         };
-        variables().all(|variable| variable.contains(&b'='))
-            && named.map_or_else(
+        self.environment().is_some_and(|environment| {
+            environment.get(PIPE_VARIABLE).map_or_else(
                 || DEFAULT_PIPE_DIRECTORIES.into_iter().all(has_no_daemon),
                 has_no_daemon,
             )
+        })
+    }
+
+    /// What its agent would have reported. `None` if its paths may mean something else to the shim.
+    pub fn destination(self) -> Option<Destination> {
+        let link = |name| fs::read_link(self.path(name)).ok();
+        if link("ns/mnt")? != fs::read_link("/proc/self/ns/mnt").ok()? {
+            return None;
+        }
+        let (environment, cwd) = (self.environment()?, link("cwd")?);
+        let directory = environment.get(PIPE_VARIABLE).filter(|it| !it.is_empty());
+        let visible_devices = environment.get("CUDA_VISIBLE_DEVICES");
+        Some(Destination {
+            directory: directory.map(|it| cwd.join(OsStr::from_bytes(it)).into()),
+            visible_devices: visible_devices.map(|it| String::from_utf8_lossy(it).into()),
+        })
+    }
+
+    /// What it shows can end the tenant, so it must be sure: a program that sets its own title has
+    /// overwritten it.
+    fn environment(self) -> Option<Environment> {
+        let environment = Environment(fs::read(self.path("environ")).ok()?);
+        let is_intact = environment.variables().all(|variable| variable.contains(&b'='));
+        is_intact.then_some(environment)
+    }
+}
+
+struct Environment(Vec<u8>);
+
+impl Environment {
+    fn variables(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.split_inclusive(|&byte| byte == 0)
+    }
+
+    fn get(&self, name: &str) -> Option<&[u8]> {
+        self.variables().find_map(|variable| {
+            variable.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?.strip_suffix(b"\0")
+        })
     }
 }

@@ -35,8 +35,10 @@ pub struct Link {
     process: Option<Rc<Process>>,
     is_open: bool,
     watcher: JoinHandle<()>,
-    /// With the daemon whose directory it has named, and the task that waits for admission there.
-    route: Option<(Registration, JoinHandle<()>)>,
+    /// For the GPU that the client has named. With `None`, the shim's own is told of the client.
+    pub registration: Option<Registration>,
+    /// The task that waits for admission to that GPU, and then answers the agent.
+    asker: Option<JoinHandle<()>>,
     /// While these are open the client's GPU page tables stay, dead or alive.
     held: Arc<[OwnedFd]>,
 }
@@ -51,8 +53,8 @@ impl Link {
     ) -> Self {
         let (socket, process) = (socket.map(Rc::new), process.map(Rc::new));
         let watcher = spawn_local(watch(id, socket.clone(), process.clone(), inputs));
-        let (route, held) = Default::default();
-        Self { pid, id, entry, socket, process, is_open: true, watcher, route, held }
+        let (registration, asker, held) = Default::default();
+        Self { pid, id, entry, socket, process, is_open: true, watcher, registration, asker, held }
     }
 
     pub fn is_open(&self) -> bool {
@@ -63,11 +65,14 @@ impl Link {
         self.is_open && self.socket.is_some()
     }
 
-    pub fn hold(&mut self, uvm: Vec<OwnedFd>, tenant: &Tenant) {
+    /// The daemon is told only of an admitted client, since it would keep a place for the tenant.
+    pub fn hold(&mut self, uvm: Vec<OwnedFd>, is_admitted: bool, tenant: &Tenant) {
         self.held = uvm.into();
-        let process = self.process.as_ref().map(Rc::downgrade).unwrap_or_default();
-        let registration = self.route.as_ref().map_or(&tenant.routes.own, |(it, _)| it);
-        registration.attached(self.pid, process, Arc::downgrade(&self.held));
+        if is_admitted {
+            let process = self.process.as_ref().map(Rc::downgrade).unwrap_or_default();
+            let registration = self.registration.as_ref().unwrap_or(&tenant.routes.own);
+            registration.attached(self.pid, process, Arc::downgrade(&self.held));
+        }
     }
 
     pub fn tell(&self, order: &Order) {
@@ -76,16 +81,20 @@ impl Link {
 
     /// Answers a client that waits at the start of `cuInit`.
     fn direct(&mut self, destination: &Destination, tenant: &Tenant) {
-        if self.route.is_some() {
+        if self.asker.is_some() {
             return;
         }
         let Some(route) = tenant.routes.find(destination) else {
             return self.tell(&Order::Proceed { pipe_directory: None });
         };
+        if route.hides_all_gpus {
+            let pipe_directory = Some(route.directory_without_asking());
+            return self.tell(&Order::Proceed { pipe_directory });
+        }
         self.tell(&Order::AwaitAdmission);
         let (pid, socket, inputs) = (self.pid, self.socket.clone(), tenant.inputs.clone());
-        let registration = route.registration.clone();
-        let waiting = spawn_local(async move {
+        self.registration = Some(route.registration.clone());
+        let asker = spawn_local(async move {
             match route.follow().await {
                 Ok(pipe_directory) => {
                     pipe_directory.as_ref().inspect(|it| messages::redirected(pid, it.as_ref()));
@@ -96,7 +105,7 @@ impl Link {
                 }
             }
         });
-        self.route = Some((registration, waiting));
+        self.asker = Some(asker);
     }
 
     /// All that has happened since the last call.
@@ -138,7 +147,12 @@ impl Link {
         let report = report.ok()?;
         match report {
             Report::Descriptors if packet.lost_descriptors => return Some(Event::NoRoom(self.pid)),
-            Report::Descriptors => self.hold(packet.descriptors, tenant),
+            Report::Descriptors => {
+                // An agent stops waiting for a shim that has stalled, so there may be no grant.
+                let refusal = self.registration.as_ref().and_then(|it| it.admit_unasked().err());
+                self.hold(packet.descriptors, refusal.is_none(), tenant);
+                refusal.map(|it| tenant.inputs.send(Input::Event(Event::NotAdmitted(it))));
+            }
             Report::Destination(ref destination) => self.direct(destination, tenant),
             Report::Beat { latency } => tenant.beat_seconds.observe(latency.as_secs_f64()),
             Report::MemoryLimit { ref text, ref gpus } => {
@@ -154,7 +168,7 @@ impl Link {
 
     pub fn release(self) {
         self.watcher.abort();
-        self.route.inspect(|(_, waiting)| waiting.abort());
+        self.asker.inspect(JoinHandle::abort);
         // The last close tears the page tables down, which can wait for the driver.
         // With no room for a thread, they are closed right here.
         let held = self.held;

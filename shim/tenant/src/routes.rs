@@ -17,7 +17,7 @@ use crate::input::Inputs;
 use crate::registration::Registration;
 
 pub struct Routes {
-    /// In the pipe directory that the shim was given.
+    /// In the pipe directory of the GPU that the shim was given.
     pub own: Registration,
     /// In those of other GPUs, which clients have named.
     others: RefCell<Vec<Registration>>,
@@ -29,14 +29,16 @@ pub struct Routes {
 /// The way of one client that is about to use a directory of the host's daemon.
 pub struct Route {
     pub registration: Registration,
+    pub hides_all_gpus: bool,
     named: PathBuf,
     timeout: Option<Limit>,
 }
 
 impl Routes {
     pub fn new(hello: Hello, timeout: Option<Limit>, inputs: Inputs) -> Self {
-        let own =
-            Registration::new(PipeDirectory::named_or_default(), hello.clone(), inputs.clone());
+        let named = PipeDirectory::named_or_default();
+        let directory = PipeDirectory::of_gpu_above(&named).unwrap_or(named);
+        let own = Registration::new(directory, hello.clone(), inputs.clone());
         Self { own, others: RefCell::default(), hello, inputs, timeout }
     }
 
@@ -44,7 +46,7 @@ impl Routes {
     pub fn settled_value(&self) -> Option<OsString> {
         let own = self.own.directory();
         let value = match self.own.granted() {
-            Some(cell) if cell != own => cell.into(),
+            Some(granted) if granted != PipeDirectory::named_or_default() => granted.into(),
             // The gate was skipped, and yet a script may make the GPUs visible again.
             None if PipeDirectory::belongs_to_daemon(own) => return None,
             _ => std::env::var_os(PIPE_VARIABLE).unwrap_or_default(),
@@ -54,18 +56,18 @@ impl Routes {
         (is_fixed && value.len() <= LONGEST_PIPE_DIRECTORY).then_some(value)
     }
 
-    /// `None` for a client that is to be left alone: it wants no GPU, or somebody else's MPS.
+    /// `None` for a client that names no directory of the host's daemon.
     pub fn find(&self, destination: &Destination) -> Option<Route> {
-        if destination.visible_devices.as_deref().is_some_and(hides_all_gpus) {
-            return None;
-        }
         let named =
             destination.directory.clone().map_or_else(PipeDirectory::default_path, Into::into);
-        // A cell's directory, and a single server's, lie directly below the GPU's.
-        let parent = named.canonicalize().unwrap_or_else(|_| named.clone()).parent()?.into();
-        let mut candidates = [parent, named.clone()].into_iter();
-        let directory = candidates.find(|it: &PathBuf| PipeDirectory::belongs_to_daemon(it))?;
-        Some(Route { registration: self.registration_in(directory), named, timeout: self.timeout })
+        let directory = PipeDirectory::of_gpu_above(&named)
+            .or_else(|| PipeDirectory::belongs_to_daemon(&named).then(|| named.clone()))?;
+        Some(Route {
+            registration: self.registration_in(directory),
+            hides_all_gpus: destination.visible_devices.as_deref().is_some_and(hides_all_gpus),
+            named,
+            timeout: self.timeout,
+        })
     }
 
     fn registration_in(&self, directory: PathBuf) -> Registration {
@@ -90,6 +92,13 @@ impl Routes {
 }
 
 impl Route {
+    /// For a process that hides every GPU, and so needs no admission. Its `cuInit` still contacts
+    /// a server, and the daemon stops a tenant that it finds on the wrong one.
+    pub fn directory_without_asking(&self) -> OsString {
+        let granted = self.registration.granted().and_then(|it| std::path::absolute(it).ok());
+        granted.map_or("/dev/null".into(), Into::into)
+    }
+
     /// Waits for admission. Gives the client's new pipe directory, unless it has the right one.
     pub async fn follow(&self) -> Result<Option<OsString>, Failure> {
         let granted = self.registration.admit_client(self.timeout).await?;

@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 
 use mps_shim_console::exit::{Failure, cannot_run};
 use mps_shim_linux::User;
+use mps_shim_preflight::gate::Grant;
 use mps_shim_preflight::{PIPE_VARIABLE, PipeDirectory};
 use nix::unistd::Pid;
 
@@ -19,10 +20,11 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    /// Sends clients to a cell, or back to the pipe directory that the shim was given.
-    pub fn choose_cell(&mut self, directory: Option<&str>) {
+    /// Sends clients to the server that was granted. With no grant they inherit the shim's variable.
+    pub fn follow_grant(&mut self, grant: Option<&Grant>) {
+        let granted = grant.and_then(|it| PipeDirectory::granted(it.cell_directory.as_deref()));
         self.variables.remove(OsStr::new(PIPE_VARIABLE));
-        self.variables.extend(directory.and_then(|it| PipeDirectory::of_cell(it).variable()));
+        self.variables.extend(granted.and_then(|it| it.variable()));
     }
 
     pub fn workload(&self, line: &[OsString], terminal: Option<RawFd>) -> Result<Pid, Failure> {

@@ -65,8 +65,7 @@ impl Supervisor {
         let tree = tenant.processes.borrow_mut().tree(|pid| agents.has_agent(pid));
         // After the scan, so that it is known how each client that is missing from it has ended.
         let mut events = agents.read_all(false, tenant);
-        let clients = tree.processes.iter().filter(|(_, process)| process.uses_gpu);
-        events.extend(clients.filter_map(|(&pid, _)| agents.hold(pid, tenant)));
+        events.extend(agents.take_in_agentless(&tree, tenant));
         events.into_iter().chain([Event::Scanned(tree)]).try_for_each(|event| self.decide(event))
     }
 
@@ -142,7 +141,7 @@ impl Supervisor {
     fn start(&mut self, passed: Passed) -> Result<Event, Failure> {
         self.at_gate = None;
         let mut launcher = self.tenant.launcher.borrow_mut();
-        launcher.choose_cell(passed.grant.as_ref().and_then(|it| it.cell_directory.as_deref()));
+        launcher.follow_grant(passed.grant.as_ref());
         self.tenant.routes.withdraw_from_others();
         match passed.grant {
             Some(grant) => self.tenant.routes.own.running(grant.cell_directory),

@@ -1,4 +1,4 @@
-//! Waits for leave to start: from the daemon while there is one, and otherwise from its standing orders.
+//! Waits until the tenant may start. It asks the daemon, or reads its standing orders if it is absent.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,11 +10,12 @@ use mps_shim_preflight::check::{Check, Id, Outlook};
 use mps_shim_preflight::gate::{Grant, Host};
 use mps_shim_preflight::wait::Wait;
 use mps_shim_protocol::host::Admission;
+use mps_shim_serve::orders;
 use nix::errno::Errno;
 use tokio::time::{Instant, timeout};
 
 use super::connection::{Connection, DialError};
-use super::standing::{self, Identity, Ruling};
+use super::standing::{self, Identity, PastAnswers, Ruling};
 use super::{Phase, Registration};
 use crate::messages;
 
@@ -76,6 +77,30 @@ impl Registration {
         }
     }
 
+    /// For a client that has attached without waiting. It is too late for a queue, so only a standing
+    /// order turns it away, and only if the tenant does not run here yet. `Err` has the reason.
+    pub fn admit_unasked(&self) -> Result<(), String> {
+        if self.running_notice().is_some() {
+            return Ok(());
+        }
+        // The cordon in an old answer may have been lifted since.
+        let past = PastAnswers { cordon: None, ..self.0.past.borrow().clone() };
+        let identity = || Identity::of_this_process(&self.0.hello);
+        match standing::rule(&orders::read(&self.0.directory), &past, None, identity) {
+            Ruling::Start | Ruling::Doubtful(_) => {
+                self.announce();
+                Ok(())
+            }
+            Ruling::Refused(reason) | Ruling::Cordoned(reason) | Ruling::NeedsDaemon(reason) => {
+                Err(format!(
+                    "{}; it attached without waiting for admission, since it has no agent or the \
+                     shim had stalled; see `mps-shim ps` on the host",
+                    printable(&reason)
+                ))
+            }
+        }
+    }
+
     /// `None`, after a pause, if the connection closes first. A full daemon closes it unanswered.
     async fn await_answer(
         &self,
@@ -96,8 +121,10 @@ impl Registration {
                     }));
                 }
                 Some(Admission::Refused { reason }) => return Err(refusal(reason)),
-                Some(Admission::Wait { reason }) => wait.note(told(reason))?,
-                Some(Admission::Cordoned { reason }) => wait.note_cordon(told(reason))?,
+                Some(Admission::Wait { reason }) => wait.note(held_back_by_daemon(reason))?,
+                Some(Admission::Cordoned { reason }) => {
+                    wait.note_cordon(held_back_by_daemon(reason))?
+                }
                 None => self.note_silence(*silent_since, wait)?,
             }
             if connection.is_closed() {
@@ -128,16 +155,16 @@ impl Registration {
             "`mps-shim daemon` does not answer in {:?}: it is stopped, busy or full",
             self.0.directory
         );
-        let orders = standing::read(&self.0.directory);
+        let orders = orders::read(&self.0.directory);
         match standing::cordon(&orders, &self.0.past.borrow()) {
-            Some(cordon) => wait.note_cordon(told(&format!("{cordon}; {silent}"))),
+            Some(cordon) => wait.note_cordon(held_back_by_daemon(&format!("{cordon}; {silent}"))),
             None => wait.note(Id::ControlDaemon.fail(Outlook::MayPass, silent, ASK_HOST)),
         }
     }
 
     /// `None`, after a pause, if they say to wait.
     async fn follow_standing_orders(&self, wait: &mut Wait) -> Result<Option<Grant>, Failure> {
-        let (orders, past) = (standing::read(&self.0.directory), self.0.past.borrow().clone());
+        let (orders, past) = (orders::read(&self.0.directory), self.0.past.borrow().clone());
         let identity = || Identity::of_this_process(&self.0.hello);
         match standing::rule(&orders, &past, self.0.hello.cell.as_deref(), identity) {
             Ruling::Start => {}
@@ -145,7 +172,7 @@ impl Registration {
             Ruling::Cordoned(reason) => return self.await_daemon(&reason, true, wait).await,
             Ruling::NeedsDaemon(reason) => return self.await_daemon(&reason, false, wait).await,
             Ruling::Doubtful(reason) => {
-                if wait.pause_in_grace(self.absence(&reason), LONGEST_DOUBT).await {
+                if wait.delay_start(self.absence(&reason), LONGEST_DOUBT).await {
                     return Ok(None);
                 }
             }
@@ -190,7 +217,7 @@ impl Drop for WithdrawUnlessAdmitted<'_> {
     }
 }
 
-fn told(reason: &str) -> Check {
+fn held_back_by_daemon(reason: &str) -> Check {
     Id::ControlDaemon.fail(Outlook::MayPass, printable(reason), ASK_HOST)
 }
 

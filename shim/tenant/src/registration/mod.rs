@@ -20,8 +20,8 @@ use mps_shim_preflight::PipeDirectory;
 use mps_shim_protocol::host::{Blame, Directive, Hello, Notice};
 use nix::unistd::Pid;
 use tokio::sync::Mutex;
-use tokio::task::spawn_local;
-use tokio::time::sleep;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{Instant, sleep};
 
 use self::connection::{Connection, DialError};
 use self::standing::PastAnswers;
@@ -30,6 +30,8 @@ use crate::messages;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// Between two looks for a daemon, by a shim that has no client.
+const LONGEST_IDLE_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Registration(Rc<Shared>);
@@ -45,19 +47,20 @@ struct Shared {
     /// Held by the client that asks for admission. The others then find it given.
     asking: Mutex<()>,
     is_introducing: Cell<bool>,
-    is_redialing: Cell<bool>,
+    redialer: Cell<Option<JoinHandle<()>>>,
     has_warned_of_socket: Cell<bool>,
 }
 
 #[derive(Clone, PartialEq)]
 enum Phase {
-    /// The tenant has no business here, and keeps no connection.
+    /// The tenant neither uses this GPU nor waits for it, and keeps no connection.
     Idle,
-    /// It asks for admission. Only the asker dials, so that no answer goes unheard.
+    /// It waits for admission. Only the task that waits may connect, so that it sees every answer.
     Starting,
-    /// With the directory of its cell.
+    /// It may run here. The string names its cell's directory, and `None` the common server.
     Admitted(Option<String>),
-    /// A client attached that never asked. The daemon is told of it, and can stop the tenant.
+    /// A client attached without waiting for admission. The daemon is told that the tenant runs
+    /// here, so that it can stop it.
     Unannounced,
 }
 
@@ -65,6 +68,12 @@ struct Client {
     process: rc::Weak<Process>,
     uvm: Weak<[OwnedFd]>,
     is_introduced: bool,
+}
+
+impl Client {
+    fn is_held(&self) -> bool {
+        self.uvm.strong_count() > 0
+    }
 }
 
 impl Registration {
@@ -79,7 +88,7 @@ impl Registration {
             clients: RefCell::default(),
             asking: Mutex::default(),
             is_introducing: Cell::default(),
-            is_redialing: Cell::default(),
+            redialer: Cell::default(),
             has_warned_of_socket: Cell::default(),
         }))
     }
@@ -112,6 +121,12 @@ impl Registration {
 
     pub fn attached(&self, pid: Pid, process: rc::Weak<Process>, uvm: Weak<[OwnedFd]>) {
         self.0.clients.borrow_mut().insert(pid, Client { process, uvm, is_introduced: false });
+        self.announce();
+        self.introduce_clients();
+    }
+
+    /// Tells the daemon that the tenant runs here, even if it was never admitted.
+    fn announce(&self) {
         if *self.0.phase.borrow() == Phase::Idle {
             self.0.phase.replace(Phase::Unannounced);
         }
@@ -119,7 +134,6 @@ impl Registration {
         if self.running_notice().is_some() && self.connect().is_err() {
             self.await_next_daemon();
         }
-        self.introduce_clients();
     }
 
     pub fn pass_on(&self, note: &Note) {
@@ -173,7 +187,7 @@ impl Registration {
         let lost = self.0.connection.borrow_mut().take_if(|it| Rc::ptr_eq(it, &connection));
         if lost.is_some() {
             tracing::debug!("lost the link to the host's daemon");
-            spawn_local(self.redial());
+            self.redial();
         }
     }
 
@@ -183,19 +197,23 @@ impl Registration {
         if self.connection().is_none()
             && (has_met_one || PipeDirectory::belongs_to_daemon(&self.0.directory))
         {
-            spawn_local(self.clone().redial());
+            self.redial();
         }
     }
 
-    async fn redial(self) {
-        if self.0.is_redialing.replace(true) {
-            return;
-        }
-        sleep(LONGEST_PAUSE).await;
-        while self.running_notice().is_some() && self.connect().is_err() {
-            sleep(LONGEST_PAUSE).await;
-        }
-        self.0.is_redialing.set(false);
+    /// Looks for a daemon until there is one. Each call begins again with the shortest pause.
+    fn redial(&self) {
+        let (this, began) = (self.clone(), Instant::now());
+        let redialer = spawn_local(async move {
+            loop {
+                let has_clients = this.0.clients.borrow().values().any(Client::is_held);
+                sleep(redial_pause(began.elapsed(), has_clients)).await;
+                if this.running_notice().is_none() || this.connect().is_ok() {
+                    break;
+                }
+            }
+        });
+        self.0.redialer.replace(Some(redialer)).inspect(JoinHandle::abort);
     }
 
     fn obey(&self, directive: Directive) {
@@ -228,7 +246,7 @@ impl Registration {
     fn introduce_next(&self) -> bool {
         let Some(connection) = self.connection() else { return false };
         let mut clients = self.0.clients.borrow_mut();
-        clients.retain(|_, client| client.uvm.strong_count() > 0);
+        clients.retain(|_, client| client.is_held());
         let mut waiting = clients.iter_mut().filter(|(_, client)| !client.is_introduced);
         if !connection.has_unread()
             && let Some((pid, client)) = waiting.next()
@@ -248,5 +266,27 @@ impl Registration {
         if let Some(connection) = self.connection() {
             connection.send(notice, &[]);
         }
+    }
+}
+
+/// A daemon that restarts is back within seconds. One that has stayed away may never come.
+fn redial_pause(absence: Duration, has_clients: bool) -> Duration {
+    if has_clients {
+        LONGEST_PAUSE
+    } else {
+        (absence / 10).clamp(LONGEST_PAUSE, LONGEST_IDLE_PAUSE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_shim_with_no_client_slows_down_and_only_after_a_long_absence() {
+        let (restart, day) = (Duration::from_secs(5), Duration::from_secs(86_400));
+        assert_eq!(redial_pause(restart, false), LONGEST_PAUSE);
+        assert_eq!(redial_pause(day, true), LONGEST_PAUSE);
+        assert_eq!(redial_pause(day, false), LONGEST_IDLE_PAUSE);
     }
 }

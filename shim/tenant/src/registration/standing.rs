@@ -1,34 +1,9 @@
 //! What a tenant does while there is no daemon to ask, by the orders that the last one left.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, ErrorKind, Read};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::fs;
 
-use mps_shim_protocol::host::{
-    Admission, Hello, RestrictedTenant, STANDING_ORDERS, StandingOrders,
-};
-
-/// Far more than a daemon writes. Tenants may be able to put anything in the file's place.
-const MOST_BYTES: u64 = 16 << 20;
-
-/// `Err` says why a file that is there cannot be understood.
-pub type Orders = Result<StandingOrders, String>;
-
-pub fn read(directory: &Path) -> Orders {
-    let path = directory.join(STANDING_ORDERS);
-    // This needs no descriptor, so a lack of them is not taken for an order.
-    if path.symlink_metadata().is_err() {
-        return Ok(StandingOrders::default());
-    }
-    let parse = |file: File| -> io::Result<_> {
-        Ok(serde_json::from_reader(BufReader::new(file.take(MOST_BYTES)))?)
-    };
-    match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path).and_then(parse) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(StandingOrders::default()),
-        orders => orders.map_err(|error| format!("cannot read the orders in {path:?}: {error}")),
-    }
-}
+use mps_shim_protocol::host::{Admission, Hello, RestrictedTenant};
+use mps_shim_serve::orders::Orders;
 
 /// What this shim was told itself. A daemon of the first release leaves no orders in a file.
 #[derive(Clone, Default)]
@@ -36,8 +11,9 @@ pub struct PastAnswers {
     pub has_any: bool,
     /// The reason, if the last answer was `Cordoned`.
     pub cordon: Option<String>,
-    /// Of the last grant, as is the next.
+    /// The cell that the last grant gave, if any.
     pub cell_directory: Option<String>,
+    /// Why the tenant is isolated, if the last grant said that it is.
     pub isolation: Option<String>,
 }
 
@@ -111,7 +87,7 @@ impl Identity {
     }
 }
 
-/// Each but the first has its reason.
+/// What the orders tell a tenant to do. Each string is the reason, for the log.
 #[derive(Debug, PartialEq)]
 pub enum Ruling {
     /// In the cell of the last grant, if that gave one.
@@ -169,6 +145,8 @@ pub fn rule(
 
 #[cfg(test)]
 mod tests {
+    use mps_shim_protocol::host::StandingOrders;
+
     use super::Ruling::{Cordoned, Doubtful, NeedsDaemon, Refused, Start};
     use super::*;
 

@@ -1,6 +1,7 @@
 //! No tenant with a shim gets past an order, whatever the daemon or its own script does.
 
 mod scripts;
+mod unasked;
 
 use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -270,6 +271,8 @@ fn a_socket_that_may_not_be_used_leaves_the_orders_in_force() {
     needs_root!();
     let host = Host::start(Gpu::setup(), "--gpu 0");
     host.order("gpu cordon 0");
+    // A daemon that runs would replace the socket with one that all may use.
+    pause_daemon(&host);
     let socket = root(&host.gpu).join("0").join(SOCKET);
     fs::set_permissions(socket, fs::Permissions::from_mode(0o600)).unwrap();
     let mut command = host.gpu.shim("run --start-timeout 200ms -- tenant say=started");
@@ -277,6 +280,7 @@ fn a_socket_that_may_not_be_used_leaves_the_orders_in_force() {
     let tenant = host.attach("0", command);
     assert_turned_away(&tenant, "cordoned");
     assert!(tenant.stderr().contains("Permission denied"));
+    host.daemon.signal(Signal::SIGCONT);
 }
 
 #[test]

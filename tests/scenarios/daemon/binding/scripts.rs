@@ -12,10 +12,10 @@ use crate::daemon::absence::kill_daemon;
 use crate::daemon::operator::{clients, list};
 use crate::daemon::{Host, assert_computes, root};
 
-const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
+pub const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
 
 /// A shim on GPU 0. Its script has the daemon's directory in `$0`.
-fn scripted(host: &Host, options: &str, script: &str) -> Command {
+pub fn scripted(host: &Host, options: &str, script: &str) -> Command {
     let mut command = host.gpu.shim(&format!("run {options} -- sh -c"));
     command.arg(script).arg(root(&host.gpu));
     host.at("0", command)
@@ -163,4 +163,37 @@ fn somebody_else_s_directory_is_left_alone() {
     let tenant = scripted(&host, "--mps off", &script).start();
     let pid = tenant.expect_number("pid ");
     assert_eq!(host.gpu.clients(), [pid]);
+}
+
+#[test]
+fn a_helper_that_hides_every_gpu_touches_no_server_that_was_not_granted() {
+    needs_simulator!();
+    let host = Host::start(Gpu::setup().gpus(2), "");
+    host.order("tenant isolate suspect");
+    host.order("gpu cordon 1");
+    let helper = "CUDA_VISIBLE_DEVICES= tenant init";
+    let script =
+        format!("export {PIPES}=$0/0; {helper}; {PIPES}=$0/1 {helper}; exec tenant neighbour");
+    let suspect = scripted(&host, "--name suspect", &script).start();
+    assert_computes(&suspect);
+    host.tenant_once("suspect", |it| it["cell"].is_string() && it["clients"][0].is_object());
+    assert_computes(&suspect);
+    suspect.signal(Signal::SIGTERM);
+    suspect.expect("received SIGTERM");
+}
+
+#[test]
+fn a_shim_that_is_given_a_cell_s_directory_asks_the_daemon_and_goes_where_it_is_sent() {
+    harmless();
+    let host = Host::start(Gpu::setup(), "--gpu 0");
+    let script = format!("echo cell ${PIPES}; exec tenant open idle");
+    let resident = scripted(&host, "--cell own", &script).start();
+    let cell = resident.expect_stdout("cell ").replace("cell ", "") + "/";
+    resident.expect_stdout("idle");
+    host.order("gpu cordon 0");
+    let mut intruder = scripted(&host, "", "env -u CUDA_INJECTION64_PATH tenant open pid wait");
+    let intruder = intruder.env(PIPES, cell).start().leaving_at_end_of_input();
+    intruder.expect("GPU 0 is cordoned");
+    host.order("gpu uncordon 0");
+    assert!(is_client_in(&host, "0", intruder.expect_number("pid ")));
 }
