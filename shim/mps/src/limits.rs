@@ -11,17 +11,27 @@ pub struct Defaults {
     pub thread_percentage: Option<f64>,
 }
 
+/// What a command to a control daemon does to the limits of later clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LimitChange {
+    /// It gives one of the daemon's limits another value.
+    Replaced,
+    /// It sets a limit that the daemon leaves unset.
+    Added,
+}
+
 impl Defaults {
-    /// Whether this command to a control daemon would set one of these limits to something else.
-    pub fn are_changed_by(&self, command: &str) -> bool {
+    pub fn change_by(&self, command: &str) -> Option<LimitChange> {
         let mut words = command.split_whitespace();
-        let (Some(verb), Some(value)) = (words.next(), words.last()) else { return false };
-        let is_other_size = |ours| mebibytes(value) != Ok(ours);
-        let is_other_share = |ours| thread_percentage(value) != Ok(ours);
-        verb.starts_with("set_")
-            && ((verb.ends_with("_mem_limit") && self.memory_limit.is_some_and(is_other_size))
-                || (verb.ends_with("_percentage")
-                    && self.thread_percentage.is_some_and(is_other_share)))
+        let (verb, value) = (words.next()?.strip_prefix("set_")?, words.last()?);
+        let is_ours = if verb.ends_with("_mem_limit") {
+            self.memory_limit.map(|ours| mebibytes(value) == Ok(ours))
+        } else if verb.ends_with("_percentage") {
+            self.thread_percentage.map(|ours| thread_percentage(value) == Ok(ours))
+        } else {
+            return None;
+        };
+        is_ours.map_or(Some(LimitChange::Added), |it| (!it).then_some(LimitChange::Replaced))
     }
 }
 
@@ -73,15 +83,15 @@ mod tests {
     }
 
     #[test]
-    fn only_another_value_for_a_limit_of_ours_is_a_change() {
+    fn any_limit_but_our_own_is_a_change() {
         let limits = Defaults { memory_limit: Some(2048), thread_percentage: None };
-        for (command, is_change) in [
-            ("set_device_pinned_mem_limit 77 0 40G", true),
-            ("set_default_device_pinned_mem_limit 0 2048M", false),
-            ("get_device_pinned_mem_limit 77 0", false),
-            ("set_default_active_thread_percentage 50", false),
+        for (command, change) in [
+            ("set_device_pinned_mem_limit 77 0 40G", Some(LimitChange::Replaced)),
+            ("set_default_device_pinned_mem_limit 0 2048M", None),
+            ("get_device_pinned_mem_limit 77 0", None),
+            ("set_default_active_thread_percentage 50", Some(LimitChange::Added)),
         ] {
-            assert_eq!(limits.are_changed_by(command), is_change, "{command}");
+            assert_eq!(limits.change_by(command), change, "{command}");
         }
     }
 

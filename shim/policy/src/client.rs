@@ -55,14 +55,15 @@ pub enum Step {
 
 /// A dead client's UVM descriptors, kept open while its last kernels may still be running.
 pub struct Hold {
+    pub pid: Pid,
     since: Instant,
     length: Duration,
     had_queue: bool,
 }
 
 impl Hold {
-    pub fn new(since: Instant, length: Duration, had_queue: bool) -> Option<Self> {
-        (!length.is_zero()).then_some(Self { since, length, had_queue })
+    pub fn new(pid: Pid, since: Instant, length: Duration, had_queue: bool) -> Option<Self> {
+        (!length.is_zero()).then_some(Self { pid, since, length, had_queue })
     }
 
     /// A workload that runs on may need the memory back, and one that has succeeded is waited for.
@@ -195,6 +196,6 @@ impl Client {
         let may_have_work =
             self.departure() == Departure::Abrupt && self.state.escrow != Escrow::Pending;
         let had_queue = self.left_work || now - self.unlinked_at? > IDLE_EXIT;
-        Hold::new(now, length, had_queue).filter(|_| may_have_work)
+        Hold::new(self.pid, now, length, had_queue).filter(|_| may_have_work)
     }
 }

@@ -69,13 +69,13 @@ impl Clients {
         let is_busy = |pid| tree.processes.get(&pid).map_or(tree.is_partial, |it| it.uses_gpu);
         let gone: Vec<_> = self.agentless.extract_if(.., |_, pid| !is_busy(*pid)).collect();
         for (id, pid) in gone {
-            self.hold(id, pid, Hold::new(turn.now, turn.rules.crash_hold, true), turn);
+            self.hold(id, pid, Hold::new(pid, turn.now, turn.rules.crash_hold, true), turn);
         }
     }
 
     pub fn release_holds(&mut self, is_over: impl Fn(&Hold) -> bool, turn: &mut Turn) {
         let over = self.holds.extract_if(.., |_, hold| is_over(hold));
-        turn.actions.extend(over.map(|(client, _)| Action::Release(client)));
+        over.for_each(|(id, hold)| release(id, hold.pid, turn));
     }
 
     fn departed(&mut self, id: ClientId, client: &Client, turn: &mut Turn) {
@@ -92,7 +92,13 @@ impl Clients {
                 turn.note(Note::Holding { pid, time: turn.rules.crash_hold });
                 self.holds.insert(id, hold);
             }
-            None => turn.act(Action::Release(id)),
+            None => release(id, pid, turn),
         }
     }
+}
+
+/// The note comes first, so that the daemon has it before any fault that the release may cause.
+fn release(id: ClientId, pid: Pid, turn: &mut Turn) {
+    turn.note(Note::Released(pid));
+    turn.act(Action::Release(id));
 }

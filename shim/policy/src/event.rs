@@ -186,6 +186,8 @@ pub enum Note {
         pid: Pid,
         time: Duration,
     },
+    /// The shim keeps this dead client's memory mapped no longer.
+    Released(Pid),
     Unkillable(Vec<Pid>),
     OutOfRestarts(u64),
 }

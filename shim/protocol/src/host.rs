@@ -40,6 +40,11 @@ pub enum Notice {
         client: u64,
         how: Departure,
     },
+    /// The shim is closing its own copies of that departed client's descriptors. Every shim that
+    /// gives [`Hello::crash_hold_millis`] sends this.
+    Released {
+        client: u64,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -128,11 +128,16 @@ async fn has_server(daemon: &Daemon, card: &Card, old: Option<u32>) -> Result<bo
     let began = Instant::now();
     loop {
         let card = list_again(daemon, card).await?;
-        if [State::Lost, State::NeedsReset].iter().any(|state| card.state == state.to_string()) {
+        let is_broken =
+            [State::Lost, State::NeedsReset].iter().any(|it| card.state == it.to_string());
+        // An older reading may be from before the operator reset the card.
+        let is_fresh =
+            card.memory_age_seconds.is_none_or(|age| age <= began.elapsed().as_secs_f64());
+        if is_broken && (is_fresh || began.elapsed() > SERVER_PATIENCE) {
             let why = card.detail.as_deref().unwrap_or_default();
             return say(&card, &format!("takes no tenants: {why}")).map(|()| false);
         }
-        if current_server(&card).is_some_and(|current| Some(current) != old) {
+        if !is_broken && current_server(&card).is_some_and(|current| Some(current) != old) {
             return Ok(true);
         }
         let late = (began.elapsed() > SERVER_PATIENCE).then(|| "see the daemon's log".into());

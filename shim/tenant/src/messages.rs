@@ -154,6 +154,7 @@ pub fn write(note: Note) {
             "keeping its GPU memory mapped for up to {}, in case a kernel still runs",
             Brief(time)
         ),
+        Note::Released(pid) => debug!(pid = pid.as_raw(), "let go of its GPU memory"),
         Note::Unkillable(pids) => {
             error!(pids = list(&pids), "giving up on processes that outlived SIGKILL")
         }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 
-use mps_shim_tests::{Gpu, Signal, eventually, harmless, needs_root, needs_simulator};
+use mps_shim_tests::{Gpu, Signal, Spawn, eventually, harmless, needs_root, needs_simulator};
 
 use super::{Host, assert_computes, root};
 
@@ -108,6 +108,16 @@ fn a_limit_that_a_tenant_raises_is_set_again() {
     eventually("the limit is back", || has_the_limit(&host));
 }
 
+#[test]
+fn what_may_be_the_operator_s_doing_is_reported_and_left() {
+    needs_simulator!();
+    let host = Host::start(Gpu::setup(), "--gpu 0");
+    host.script("echo set_default_active_thread_percentage 10 | nvidia-cuda-mps-control").wait();
+    host.daemon.expect("later clients get them");
+    host.script("chmod 700 .").wait();
+    host.daemon.expect("has closed the pipe directory");
+}
+
 /// Each entry's name, mode and contents.
 fn snapshot(directory: &Path) -> Vec<(String, u32, Vec<u8>)> {
     let entry = |it: fs::DirEntry| {
@@ -155,4 +165,18 @@ fn no_link_leads_the_daemon_out_of_its_directory() {
         host.order("gpu replace 0");
         assert_eq!(snapshot(&elsewhere), before);
     }
+}
+
+#[test]
+fn files_where_an_alias_belongs_cost_only_that_alias() {
+    needs_simulator!();
+    let gpu = super::bare(Gpu::setup().gpus(3));
+    for (alias, file) in [("0", "notes"), ("1", "control.log")] {
+        fs::create_dir_all(root(&gpu).join(alias)).unwrap();
+        fs::write(root(&gpu).join(alias).join(file), "").unwrap();
+    }
+    let host = Host::once_ready(super::daemon(&gpu, "").start(), gpu);
+    host.daemon.expect("cannot make the alias");
+    assert!(root(&host.gpu).join("0/notes").exists());
+    ["1", "2"].iter().for_each(|alias| assert_computes(&host.worker(alias)));
 }

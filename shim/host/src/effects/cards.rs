@@ -48,6 +48,10 @@ impl Host {
         self.handle(Event::CardsUnlisted(lost.clone()));
         while !lost.is_empty() {
             sleep(SEARCH_INTERVAL).await;
+            // A listing opens every card, which would make the reset of an evacuated one fail.
+            if self.machine().has_evacuation() {
+                continue;
+            }
             let inventory = gpus::inventory().await;
             let Ok((mut groups, still_lost)) = inventory.and_then(|it| gpus::groups(&it, &wanted))
             else {

@@ -42,9 +42,9 @@ use crate::options::Rules;
 
 /// For changes to the directory that the kernel does not report.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(1);
-/// After a change that it does report. An `rm -r` gets to finish, and a busy tenant can't keep us busy.
+/// After a change that the kernel does report. An `rm -r` gets to finish, and a busy tenant can't keep us busy.
 const REPAIR_DELAY: Duration = Duration::from_millis(10);
-/// For a log whose writes it does not report.
+/// For a log whose writes the kernel does not report.
 const LOG_POLL: Duration = Duration::from_millis(20);
 
 pub struct Host {
@@ -102,7 +102,7 @@ impl Host {
             has_ended: Cell::default(),
         });
         let (adopted, cleared) = host.serve_groups(groups, servers);
-        cleared.and_then(|()| host.root.repair_aliases()).map_err(wrong_settings)?;
+        cleared.map_err(wrong_settings)?;
         host.step(adopted.into_iter().chain(host.read_logs()).collect());
         Ok(host)
     }

@@ -53,7 +53,7 @@ impl Host {
 
     async fn listing(self: &Rc<Self>) -> Listing {
         let asked = self.now();
-        self.handle(Event::Watched);
+        self.handle(Event::FiguresWanted);
         self.await_figures(Time::ZERO, FIRST_FIGURES).await;
         self.await_figures(asked, FRESH_FIGURES).await;
         self.machine().listing(self.now())

@@ -219,10 +219,8 @@ impl Host {
                     "the control daemon's log"
                 );
                 events.extend(log.read(line).map(|entry| Event::Logged { server, entry }));
-                if command_in(line).is_some_and(|command| self.rules.limits.are_changed_by(command))
-                {
-                    events.push(Event::LimitsChanged(server));
-                }
+                let change = command_in(line).and_then(|it| self.rules.limits.change_by(it));
+                events.extend(change.map(|change| Event::LimitsChanged { server, change }));
                 line.clone_into(last_line);
             });
         }

@@ -10,7 +10,7 @@ use super::Machine;
 use super::admission::{Conditions, Offer, Room};
 use super::blame::Blame;
 use super::capacity::Capacity;
-use super::facts::{Group, Place, Restricted, ShimId, TenantName, Time};
+use super::facts::{Group, Place, Restricted, ServerId, ShimId, TenantName, Time};
 use super::life::{Life, Progress};
 use super::servers::{Demand, Door, GroupDemand, Servers};
 use super::tenants::Tenants;
@@ -47,14 +47,14 @@ impl Conditions for Surroundings<'_> {
     }
 
     fn offer(&self, place: &Place) -> Offer {
-        let (server, is_sound, unseen_clients) = match self.servers.door(place) {
-            Door::Open { server, is_sound, unseen_clients } => (server, is_sound, unseen_clients),
+        let (server, is_sound) = match self.servers.door(place) {
+            Door::Open { server, is_sound } => (server, is_sound),
             Door::Starting => return Offer::Starting,
             Door::Failed(why) => return Offer::Failed(why),
         };
         let occupancy = self.tenants.occupancy_of(server);
         let slots = self.capacity.slots(server, &self.groups[place.group]);
-        let free_slots = slots.saturating_sub(occupancy.contexts + unseen_clients);
+        let free_slots = slots.saturating_sub(slots_in_use(server, self.tenants, self.servers));
         // The last slot is never counted on, since a probe may be about to take it.
         let sure_slots = free_slots.saturating_sub(occupancy.contexts_to_come + 1);
         let clients = self.tenants.attached_pids(place.group);
@@ -92,6 +92,11 @@ impl Conditions for Surroundings<'_> {
     fn tenant_count(&self, group: usize) -> usize {
         self.tenants.count_on(group)
     }
+}
+
+/// On the server's fullest GPU. A client outside our pid namespace is taken to have one context there.
+pub fn slots_in_use(server: ServerId, tenants: &Tenants, servers: &Servers) -> usize {
+    tenants.contexts_on_fullest_gpu(server) + servers.unseen_clients_of(server)
 }
 
 impl Machine {

@@ -4,6 +4,7 @@ use std::process::ExitStatus;
 
 use mps_shim_mps::control::Answer;
 use mps_shim_mps::gpus::LostCard;
+use mps_shim_mps::limits::LimitChange;
 use mps_shim_mps::log::{Entry, LogTrouble};
 use mps_shim_mps::usage::{ReadError, Usage};
 use mps_shim_protocol::Gpu;
@@ -59,7 +60,10 @@ pub enum Event {
         cause: String,
     },
     /// Somebody else has set a limit that our options also set.
-    LimitsChanged(ServerId),
+    LimitsChanged {
+        server: ServerId,
+        change: LimitChange,
+    },
     Checked {
         server: ServerId,
         answer: Answer,
@@ -125,7 +129,7 @@ pub enum Event {
     /// All the cards that we are to serve, and that have been lost since before our start.
     CardsUnlisted(Vec<LostCard>),
     /// Somebody wants fresh figures.
-    Watched,
+    FiguresWanted,
     Ordered(Order),
     Stop,
 }

@@ -162,7 +162,6 @@ pub struct Occupancy {
     /// An attached client that is no probe.
     pub has_tenant: bool,
     pub has_client_without_shim: bool,
-    pub contexts: usize,
     /// Tenants' clients that have attached, and have no context yet.
     pub contexts_to_come: usize,
 }

@@ -14,6 +14,10 @@ impl Machine {
         self.life.stop_deadline()
     }
 
+    pub fn has_evacuation(&self) -> bool {
+        self.groups.iter().any(|group| self.admission.is_evacuating(group))
+    }
+
     /// The client that a shim calls by this number, while it is attached.
     pub fn attached_as(&self, shim: ShimId, number: u64) -> Option<ClientId> {
         self.tenants.attached_as(shim, number)

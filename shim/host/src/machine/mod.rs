@@ -28,7 +28,7 @@ use mps_shim_protocol::host::Notice;
 use self::admission::Admissions;
 use self::blame::Blame;
 use self::capacity::Capacity;
-use self::conditions::Surroundings;
+use self::conditions::{Surroundings, slots_in_use};
 pub use self::event::{Action, Adopted, Attach, Event};
 pub use self::facts::{ClientId, Group, Identity, Place, ServerId, ShimId, Time, tenant_name};
 use self::life::Life;
@@ -108,7 +108,7 @@ impl Machine {
             Event::Logged { server, entry } => servers.logged(server, entry, turn),
             Event::LogTruncated(server) => servers.log_truncated(server, turn),
             Event::LogUnwatched { server, cause } => servers.log_unwatched(server, cause, turn),
-            Event::LimitsChanged(server) => servers.restore_limits(server, turn),
+            Event::LimitsChanged { server, change } => servers.limits_changed(server, change, turn),
             Event::Checked { server, answer, log_trouble } => {
                 servers.checked(server, answer, log_trouble, &|pid| tenants.command_of(pid), turn)
             }
@@ -117,10 +117,7 @@ impl Machine {
                 servers.mps_server_died(server, pid, tenants.uses(server), turn)
             }
             Event::Displaced(server) => servers.displaced(server, turn),
-            Event::Gone(server) => {
-                servers.gone(server);
-                capacity.forget_server(server);
-            }
+            Event::Gone(server) => servers.gone(server),
 
             Event::Identified { client, identity } => tenants.identified(client, identity, turn),
             Event::Copied { client, result } => tenants.descriptors_copied(client, result),
@@ -140,11 +137,15 @@ impl Machine {
             }
             Event::Told { shim, notice } => match notice {
                 Notice::Starting => admission.ask(shim, turn),
-                Notice::Running { directory } => admission.runs(shim, directory, turn),
+                Notice::Running { directory } => {
+                    admission.runs(shim, directory, turn);
+                    tenants.announce_clients_of(shim);
+                }
                 Notice::Faulted { client, .. } => {
                     tenants.servers_of(shim, client).for_each(|server| servers.check_soon(server))
                 }
                 Notice::Departed { client, how } => tenants.departed(shim, client, how, turn),
+                Notice::Released { client } => tenants.released_by_shim(shim, client, turn),
                 Notice::Hello(_) | Notice::Attached { .. } => {}
             },
             Event::Unregistered(shim) => {
@@ -155,7 +156,7 @@ impl Machine {
             Event::CardRead { gpu, usage } => capacity.card_read(&gpu, usage, turn),
             Event::CardClosed { gpu, is_closed } => capacity.card_closed(&gpu, is_closed),
             Event::CardsUnlisted(cards) => capacity.note_unlisted(cards),
-            Event::Watched => capacity.read_all_soon(turn),
+            Event::FiguresWanted => capacity.read_all_soon(turn),
             Event::Ordered(order) => self.obey(order, turn),
             Event::Stop => self.life.stop(turn),
         }
@@ -183,7 +184,7 @@ impl Machine {
                     tenants.lose_server(server, &reason, turn)
                 }
                 servers::News::Full(server) => {
-                    capacity.note_slot_limit(server, tenants.occupancy_of(server).contexts)
+                    capacity.note_slot_limit(server, slots_in_use(server, tenants, servers))
                 }
                 servers::News::Overstayed(pids) => tenants.evict(&pids, turn),
             }
@@ -221,6 +222,7 @@ impl Machine {
         if !self.blame.has_inquiries() {
             self.tenants.forget_the_departed(turn);
         }
+        self.capacity.review_slot_limits(|it| slots_in_use(it, &self.tenants, &self.servers));
         let (admission, surroundings) = self.admission_and_surroundings();
         admission.settle(&surroundings, turn);
         self.capacity.settle(&self.vacated_groups(), turn);

@@ -48,7 +48,7 @@ impl Machine {
                 self.servers.ask_for_replacement(Place::common(group))
             }
             (Order::Isolate(name), _) => {
-                self.blame.isolate(&name, self.tenants.containers().map(|(name, _)| name));
+                self.blame.isolate(&name);
                 self.blame.remember_containers(self.tenants.containers());
             }
             (Order::Release(name), _) => self.blame.release(&name),

@@ -148,6 +148,7 @@ impl Registration {
                     self.send(&Notice::Departed { client: number(pid), how: kind });
                 }
             }
+            Note::Released(pid) => self.send(&Notice::Released { client: number(pid) }),
             _ => {}
         }
     }

@@ -14,7 +14,7 @@ use crate::machine::{Place, ServerId};
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(1);
 /// Those of ours and of NVIDIA's that a pipe directory can have.
-const DAEMON_FILES: [&str; 8] = [
+const DAEMON_FILES: [&str; 10] = [
     host::SOCKET,
     host::STANDING_ORDERS,
     SOCKET,
@@ -22,6 +22,8 @@ const DAEMON_FILES: [&str; 8] = [
     LOCK,
     "control_privileged",
     "log",
+    "control.log",
+    "server.log",
     "nvidia-cuda-mps-control.pid",
 ];
 

@@ -79,6 +79,8 @@ pub struct Root {
     /// The server that each place's `control` is to lead to.
     links: RefCell<BTreeMap<Place, ServerId>>,
     orders: RefCell<BTreeMap<usize, PostedOrders>>,
+    /// The permissions that each group's pipe directory had when we last looked.
+    modes: RefCell<BTreeMap<usize, u32>>,
 }
 
 impl Root {
@@ -88,8 +90,15 @@ impl Root {
         for group in groups {
             check_length(&path.join(&group[0].uuid.0)).map_err(wrong_settings)?;
         }
-        let (groups, links, orders) = Default::default();
-        Ok(Self { top: lock(&path).map_err(wrong_settings)?.into(), path, groups, links, orders })
+        let (groups, links, orders, modes) = Default::default();
+        Ok(Self {
+            top: lock(&path).map_err(wrong_settings)?.into(),
+            path,
+            groups,
+            links,
+            orders,
+            modes,
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -174,8 +183,9 @@ impl Root {
         aliases
     }
 
+    /// Repairs all that it can, and gives the first failure.
     pub fn repair_aliases(&self) -> Result<(), Error> {
-        let top = self.top();
+        let (top, mut outcome) = (self.top(), Ok(()));
         for (alias, target) in self.aliases() {
             // Docker makes an empty directory where the source of a mount is missing, and a GPU that
             // has joined a group leaves its own. One with somebody's files in it must stay.
@@ -187,9 +197,10 @@ impl Root {
                 Some(found) if !found.is_symlink() => Err(io::ErrorKind::AlreadyExists.into()),
                 _ => top.put_symlink(&alias, &target, &top),
             };
-            result.map_err(|cause| Error::Alias(self.path.join(alias), cause))?;
+            outcome =
+                outcome.and(result.map_err(|cause| Error::Alias(self.path.join(alias), cause)));
         }
-        Ok(())
+        outcome
     }
 
     /// Makes a new control daemon's directory, and gives the file for its log.

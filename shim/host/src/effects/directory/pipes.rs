@@ -104,6 +104,7 @@ impl Root {
     /// Makes the group's pipe directories as they should be, and gives them.
     pub fn repair_pipes(&self, group: usize) -> Result<Vec<Directory>, Error> {
         let pipes = self.pipes(group)?;
+        self.warn_if_closed(group, &pipes);
         let links = self.links.borrow();
         if !links.contains_key(&Place::common(group)) {
             withdraw(&pipes);
@@ -117,6 +118,19 @@ impl Root {
             result = result.and(published.map(|directory| directories.push(directory)));
         }
         result.map(|()| directories)
+    }
+
+    /// The operator may have closed it on purpose, so it is not opened again.
+    fn warn_if_closed(&self, group: usize, pipes: &Directory) {
+        let Ok(mode) = pipes.file().metadata().map(|found| found.mode()) else { return };
+        let before = self.modes.borrow_mut().insert(group, mode);
+        if before.is_some_and(|before| before & !mode & 0o111 != 0) {
+            tracing::warn!(
+                directory = ?self.pipes_path(group),
+                "somebody has closed the pipe directory to some users, whose tenants now find no MPS; \
+                 `chmod 755` opens it again"
+            );
+        }
     }
 
     pub fn set_orders(&self, group: usize, orders: &StandingOrders) {

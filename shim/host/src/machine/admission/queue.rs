@@ -17,7 +17,7 @@ use crate::machine::turn::Turn;
 /// How many from the queue may be at their gates at once. The driver lets them in one by one anyway.
 const MOST_AT_THE_GATE: usize = 8;
 /// How long the queue leaves a slot to a tenant that was admitted, and has made no context yet.
-const TURN: Duration = Duration::from_secs(5);
+const RESERVATION: Duration = Duration::from_secs(5);
 /// How long such a tenant, with no client yet, counts against what others can be sure of.
 const PROMISE: Duration = Duration::from_secs(60);
 const IN_THE_QUEUE: &str = "it is in the queue of those that waited for this GPU, and starts in its turn once a slot is free";
@@ -31,8 +31,8 @@ pub struct Destination {
 struct Entrance {
     offer: Offer,
     at_the_gate: usize,
-    /// Leases whose turn is not over, and that have no context yet.
-    turns: usize,
+    /// Leases that are younger than `RESERVATION`, and have no context yet.
+    reserved_slots: usize,
     /// Leases with no client yet: here, and in the whole group.
     promised_slots: usize,
     promised_contexts: usize,
@@ -96,7 +96,7 @@ impl Admissions {
         let mut entrance = Entrance {
             offer: conditions.offer(place),
             at_the_gate: 0,
-            turns: 0,
+            reserved_slots: 0,
             promised_slots: 0,
             promised_contexts: 0,
             has_queue: false,
@@ -106,11 +106,12 @@ impl Admissions {
             let is_promised = turn.now < lease.since + PROMISE && !with_clients.contains(shim);
             entrance.promised_contexts += usize::from(is_promised);
             if lease.place == *place {
-                let has_turn = turn.now < lease.since + TURN && !with_contexts.contains(shim);
+                let is_reserved =
+                    turn.now < lease.since + RESERVATION && !with_contexts.contains(shim);
                 entrance.promised_slots += usize::from(is_promised);
-                entrance.turns += usize::from(has_turn);
-                entrance.at_the_gate += usize::from(has_turn && request.ticket.is_some());
-                turn.wake_at(lease.since + TURN);
+                entrance.reserved_slots += usize::from(is_reserved);
+                entrance.at_the_gate += usize::from(is_reserved && request.ticket.is_some());
+                turn.wake_at(lease.since + RESERVATION);
             }
         }
         entrance
@@ -137,12 +138,13 @@ impl Entrance {
                 return Admission::Refused { reason };
             }
         };
-        let is_crowded = self.at_the_gate >= MOST_AT_THE_GATE || self.turns >= room.free_slots;
+        let is_crowded =
+            self.at_the_gate >= MOST_AT_THE_GATE || self.reserved_slots >= room.free_slots;
         self.has_queue |= is_queued && is_crowded;
         if self.has_queue {
             return Admission::Cordoned { reason: IN_THE_QUEUE.into() };
         }
-        turn.wake_at(turn.now + TURN);
+        turn.wake_at(turn.now + RESERVATION);
         Admission::Granted {
             directory: to.place.directory(),
             has_room: self.admit_one(room),
@@ -153,7 +155,7 @@ impl Entrance {
     /// Gives whether its context is sure to get a slot and memory.
     fn admit_one(&mut self, room: Room) -> bool {
         self.at_the_gate += 1;
-        self.turns += 1;
+        self.reserved_slots += 1;
         self.promised_slots += 1;
         self.promised_contexts += 1;
         self.promised_slots <= room.sure_slots && self.promised_contexts <= room.sure_contexts

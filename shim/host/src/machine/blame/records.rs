@@ -89,11 +89,9 @@ impl Blame {
             .then(|| format!("{MOST_RECORDS} tenants are isolated or refused; release one first"))
     }
 
-    /// `running` tells whether a slash in the text parts a project from a name.
-    pub fn isolate<'a>(&mut self, text: &str, mut running: impl Iterator<Item = &'a TenantName>) {
+    pub fn isolate(&mut self, text: &str) {
         let Some(key) = tenant_name(text) else { return };
-        let project = running.find(|it| it.to_string() == key).and_then(|it| it.project.clone());
-        if let Some(record) = self.record_for(&key, Record { project, ..Record::default() }) {
+        if let Some(record) = self.record_for(&key, Record::default()) {
             (record.restriction, record.spares_projects) = (Some(Restriction::Isolated), false);
         }
     }
@@ -131,7 +129,13 @@ impl Blame {
     ) {
         for (name, id) in all {
             for key in self.keys_of(name) {
-                let Some(Record { containers, .. }) = self.records.get_mut(&key) else { continue };
+                let Some(Record { containers, project, .. }) = self.records.get_mut(&key) else {
+                    continue;
+                };
+                // Only the tenant can show that a slash in an operator's order parts a project from a name.
+                if key != name.name {
+                    project.clone_from(&name.project);
+                }
                 if !containers.iter().any(|known| known == id) {
                     containers.drain(..containers.len().saturating_sub(CONTAINERS_KEPT - 1));
                     containers.push(id.into());

@@ -120,7 +120,7 @@ fn a_culprit_with_no_project_does_not_take_the_projects_with_it() {
 fn an_order_for_a_bare_name_covers_every_project() {
     let mut bench = Bench::new();
     bench.make_culprit("alpha/worker");
-    bench.blame.isolate("worker", [].iter());
+    bench.blame.isolate("worker");
     assert_eq!(bench.are_isolated(["alpha/worker", "beta/worker", "worker"]), [true; 3]);
     let objection = bench.blame.objection_to_releasing("beta/worker").unwrap();
     assert!(objection.contains("`mps-shim tenant release worker`"), "{objection}");
@@ -132,7 +132,7 @@ fn an_order_for_a_bare_name_covers_every_project() {
 fn the_standing_orders_give_a_restricted_tenant_s_containers() {
     let mut bench = Bench::new();
     let (alpha, beta) = (name("alpha/worker"), name("beta/worker"));
-    bench.blame.isolate(" alpha/worker ", [&alpha, &beta].into_iter());
+    bench.blame.isolate(" alpha/worker ");
     bench.blame.remember_containers([(&alpha, "a1"), (&beta, "b1"), (&alpha, "a1")].into_iter());
     let [order] = &bench.blame.restricted_tenants()[..] else { panic!() };
     assert_eq!((&order.name, &order.project), (&alpha.name, &alpha.project));

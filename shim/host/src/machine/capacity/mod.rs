@@ -43,6 +43,8 @@ struct Account {
     alias: String,
     /// The latest result, and when it was asked for.
     reading: Option<(Result<Usage, ReadError>, Time)>,
+    /// As of the last read that told anything. A card that stops answering is not mended by that.
+    breakdown: Option<Breakdown>,
     reader: Reader,
     next_read: Time,
     /// Since when the card has been under evacuation with nothing of ours on it.
@@ -61,7 +63,7 @@ enum Reader {
 }
 
 /// Why a group can take no tenant until an operator has seen to a card.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Breakdown {
     pub state: State,
     pub reason: String,
@@ -74,6 +76,7 @@ impl Capacity {
                 group: index,
                 alias: card.alias(),
                 reading: None,
+                breakdown: None,
                 reader: Reader::Idle,
                 next_read: Time::ZERO,
                 vacant_since: None,
@@ -90,6 +93,7 @@ impl Capacity {
         let Some(account) = self.accounts.get_mut(gpu) else { return };
         let Reader::Reading { since } = account.reader else { return };
         let before = account.trouble();
+        account.breakdown = account.breakdown_after(&usage);
         (account.reading, account.reader) = (Some((usage, since)), Reader::Idle);
         account.next_read = account.next_read.max(turn.now + SHORTEST_INTERVAL);
         match account.trouble() {
@@ -165,15 +169,15 @@ impl Capacity {
         self.slot_limits.insert(server, contexts);
     }
 
-    pub fn forget_server(&mut self, server: ServerId) {
-        self.slot_limits.remove(&server);
+    /// A limit goes when the server has exceeded it, or has lost all the clients that may have set it.
+    pub fn review_slot_limits(&mut self, slots_in_use: impl Fn(ServerId) -> usize) {
+        self.slot_limits.retain(|&server, limit| (1..=*limit).contains(&slots_in_use(server)));
     }
 
     /// How many contexts the server is sure to take on any one of its GPUs.
     pub fn slots(&self, server: ServerId, group: &Group) -> usize {
         let slots = group.cards[0].client_slots();
-        // A limit of none would shut everybody out for good.
-        self.slot_limits.get(&server).map_or(slots, |&found| found.clamp(1, slots))
+        self.slot_limits.get(&server).map_or(slots, |&found| found.min(slots))
     }
 
     /// How many more contexts are sure to find memory, beside those of these attached clients.
@@ -214,7 +218,7 @@ impl Capacity {
     }
 
     pub fn breakdown(&self, group: usize) -> Option<Breakdown> {
-        self.of_group(group).find_map(Account::breakdown)
+        self.of_group(group).find_map(|account| account.breakdown.clone())
     }
 
     pub fn blindness(&self, group: usize) -> Option<Blindness> {
@@ -285,13 +289,13 @@ impl Account {
     }
 
     fn trouble(&self) -> Option<String> {
-        self.breakdown().map(|breakdown| breakdown.reason).or_else(|| self.blindness())
+        self.breakdown.clone().map(|breakdown| breakdown.reason).or_else(|| self.blindness())
     }
 
-    fn breakdown(&self) -> Option<Breakdown> {
+    fn breakdown_after(&self, reading: &Result<Usage, ReadError>) -> Option<Breakdown> {
         let alias = &self.alias;
-        let (state, reason) = match &self.reading.as_ref()?.0 {
-            Err(ReadError::Unreadable(_)) => return None,
+        let (state, reason) = match reading {
+            Err(ReadError::Unreadable(_)) => return self.breakdown.clone(),
             Err(ReadError::Lost(cause)) => {
                 (State::Lost, format!("GPU {alias} is lost ({cause}); see the kernel's log"))
             }

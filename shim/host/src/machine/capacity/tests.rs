@@ -53,6 +53,9 @@ fn a_lost_card_or_one_that_needs_a_reset_breaks_its_own_group_until_it_is_back()
         bench.read(2, reading);
         assert_eq!([bench.state(0), bench.state(1)], [None, Some(state)]);
         bench.after(5000);
+        bench.read(2, Err(ReadError::Unreadable("no answer".into())));
+        assert_eq!(bench.state(1), Some(state));
+        bench.after(5000);
         bench.read(2, Ok(empty()));
         assert_eq!(bench.state(1), None);
     }
@@ -96,4 +99,14 @@ fn a_card_is_evacuated_once_a_fresh_read_finds_not_even_a_server_and_it_is_close
     assert_eq!(bench.after(60_000), []);
     bench.vacated.clear();
     assert_eq!(bench.after(0), [Action::ReadCard(gpu(0))]);
+}
+
+#[test]
+fn a_learned_slot_limit_lasts_until_the_server_exceeds_it_or_is_empty() {
+    for (in_use, slots) in [(3, 3), (1, 3), (4, 48), (0, 48)] {
+        let mut capacity = Bench::new().capacity;
+        capacity.note_slot_limit(1, 3);
+        capacity.review_slot_limits(|_| in_use);
+        assert_eq!(capacity.slots(1, &groups()[0]), slots, "{in_use}");
+    }
 }

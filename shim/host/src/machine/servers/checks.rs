@@ -59,7 +59,7 @@ impl Servers {
         let slots = turn.groups[group].cards.iter().map(Card::client_slots).sum();
         let finding = server.watchdog.judge(&answer, &turn.rules, slots, turn.now);
         let was_in_trouble = server.own_trouble.take().is_some();
-        // An answer with a list takes this back.
+        // Only a list of clients can make up for lost lines, and `take_list` then clears this.
         server.has_unknown_clients |= server.log.has_lost_lines;
         match answer {
             Answer::NotAsked(cause) => {
@@ -149,7 +149,7 @@ impl Servers {
             (_, None) => {}
         }
         if server.stage == Stage::Starting {
-            turn.act(Action::Link { server: id, place: server.place.clone() });
+            self.link(id, turn);
         }
     }
 

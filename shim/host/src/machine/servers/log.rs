@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use mps_shim_mps::limits::LimitChange;
 use mps_shim_mps::log::{Entry, LogTrouble};
 use mps_shim_protocol::Gpu;
 use tracing::{info, warn};
@@ -141,14 +142,22 @@ impl Servers {
         }
     }
 
-    pub fn restore_limits(&mut self, id: ServerId, turn: &mut Turn) {
+    /// A limit that we have no value for may be the operator's own, so it stays.
+    pub fn limits_changed(&mut self, id: ServerId, change: LimitChange, turn: &mut Turn) {
         let Some(server) = self.servers.get(&id).filter(|it| it.is_serving()) else { return };
+        let consequence = match change {
+            LimitChange::Replaced => {
+                turn.act(Action::SetLimits(id));
+                "setting those of --memory-limit and --thread-percentage again"
+            }
+            LimitChange::Added => {
+                "later clients get them, until `mps-shim gpu replace` starts a server without"
+            }
+        };
         warn!(
             gpu = turn.gpu(server.place.group),
-            "somebody has changed the server's limits with nvidia-cuda-mps-control; setting those \
-             of --memory-limit and --thread-percentage again"
+            "somebody has changed the server's limits with nvidia-cuda-mps-control; {consequence}"
         );
-        turn.act(Action::SetLimits(id));
     }
 }
 

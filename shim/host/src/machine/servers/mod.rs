@@ -131,6 +131,8 @@ struct Server {
     checking_since: Option<Time>,
     check_at: Time,
     is_on_trial: bool,
+    /// Newcomers may reach it already, though we have not heard so yet.
+    is_being_linked: bool,
 }
 
 impl Servers {
@@ -190,6 +192,7 @@ impl Server {
             checking_since: None,
             check_at: now,
             is_on_trial: false,
+            is_being_linked: false,
         }
     }
 

@@ -55,8 +55,14 @@ impl Servers {
         if self.of_group(place.group).any(|(other, _)| other != id) {
             self.start_trial(id, turn);
         } else {
-            turn.act(Action::Link { server: id, place });
+            self.link(id, turn);
         }
+    }
+
+    pub(super) fn link(&mut self, id: ServerId, turn: &mut Turn) {
+        let Some(server) = self.servers.get_mut(&id) else { return };
+        server.is_being_linked = true;
+        turn.act(Action::Link { server: id, place: server.place.clone() });
     }
 
     pub fn linked(&mut self, id: ServerId, turn: &mut Turn) {
@@ -129,7 +135,7 @@ impl Servers {
         warn!(gpu, cell, pid, %reason, "replacing the control daemon");
         *self.replacements.entry((place.group, reason)).or_default() += 1;
         let succession = self.places.entry(place.clone()).or_default();
-        succession.lose_server(turn.now.saturating_sub(*born), turn.now);
+        succession.lose_server(turn.now.saturating_sub(*born), reason, turn.now);
     }
 
     pub(super) fn retire(&mut self, id: ServerId, turn: &Turn) {

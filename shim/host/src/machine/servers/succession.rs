@@ -59,9 +59,12 @@ impl Succession {
     }
 
     /// The current server, which has lived this long, is going.
-    pub fn lose_server(&mut self, age: Duration, now: Time) {
+    pub fn lose_server(&mut self, age: Duration, reason: Reason, now: Time) {
         if age >= SETTLED {
             self.pause = Duration::ZERO;
+        } else if reason == Reason::Quit {
+            // That is no sign that its successor will fail.
+            self.pause = self.pause.min(FIRST_PAUSE);
         }
         self.failure = None;
         self.back_off(now);
@@ -120,12 +123,14 @@ impl Servers {
     }
 
     fn withdraw(&mut self, place: &Place, keeps_current: bool, turn: &mut Turn) {
-        self.at(place, Stage::Starting).into_iter().for_each(|id| self.end(id, turn));
+        let unlinked =
+            self.at(place, Stage::Starting).filter(|id| !self.servers[id].is_being_linked);
+        unlinked.into_iter().for_each(|id| self.end(id, turn));
         if let Some(id) = self.at(place, Stage::Current).filter(|_| !keeps_current) {
             self.retire(id, turn);
             self.unlink(id, turn);
         }
-        // The pause before its next start outlasts the demand.
+        // The entry stays until its pause is over, so that a new demand can't skip the pause.
         let start_at = self.places.get(place).map_or(turn.now, |it| it.start_at);
         turn.wake_at(start_at);
         if turn.now >= start_at {

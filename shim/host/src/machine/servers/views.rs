@@ -19,7 +19,6 @@ pub enum Door {
         server: ServerId,
         /// Nothing suggests that it would turn a newcomer away.
         is_sound: bool,
-        unseen_clients: usize,
     },
     Starting,
     /// Why no server can be started.
@@ -54,7 +53,7 @@ impl Servers {
                 if is_starting && !(failure.is_some() && is_sound) {
                     return Door::Starting;
                 }
-                Door::Open { server: id, is_sound, unseen_clients: server.unseen_clients() }
+                Door::Open { server: id, is_sound }
             }
             (None, Some(why)) if place.cell.is_none() || !is_starting => Door::Failed(why),
             (None, _) => Door::Starting,
@@ -160,6 +159,10 @@ impl Servers {
         busy.get(1).copied()
     }
 
+    pub fn unseen_clients_of(&self, id: ServerId) -> usize {
+        self.servers.get(&id).map_or(0, Server::unseen_clients)
+    }
+
     pub fn unseen_clients(&self, group: usize) -> usize {
         self.of_group(group).map(|(_, server)| server.unseen_clients()).sum()
     }
@@ -177,8 +180,8 @@ impl Servers {
         self.of_group(group).map(row).collect()
     }
 
-    /// With no clients yet. One whose clients we don't know is left out, so that the next daemon
-    /// does not take it for empty.
+    /// The caller fills in their clients. A server whose clients we don't know is left out, so that the
+    /// next daemon does not take it for empty.
     pub fn stored(&self) -> BTreeMap<ServerId, StoredServer> {
         let store = |server: &Server| StoredServer {
             clients: Vec::new(),

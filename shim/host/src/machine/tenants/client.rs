@@ -16,6 +16,8 @@ pub struct Client {
     pub group: usize,
     /// A context that is made after a succession may be on the new server.
     pub servers: BTreeSet<ServerId>,
+    /// Those that it left while it was still on another. A dying client leaves them one by one.
+    pub past_servers: BTreeSet<ServerId>,
     pub arrived: Time,
     pub presence: Presence,
     pub contexts: Contexts,
@@ -28,6 +30,8 @@ pub struct Client {
     pub status: Option<ExitStatus>,
     /// How its shim says that it left.
     pub reported: Option<Departure>,
+    /// When its shim said that it was closing its own copies of the descriptors.
+    pub released_by_shim: Option<Time>,
     /// When its server was first found not to list it any more, or `Time::MAX` while it does. A
     /// forked child keeps a dead client listed, and keeps its memory mapped too.
     pub listed_until: Time,
@@ -68,6 +72,7 @@ impl Client {
             introduction: None,
             group,
             servers: BTreeSet::new(),
+            past_servers: BTreeSet::new(),
             arrived: now,
             presence: Presence::Attached,
             contexts: Contexts::default(),
@@ -76,6 +81,7 @@ impl Client {
             has_ended: false,
             status: None,
             reported: None,
+            released_by_shim: None,
             listed_until: Time::ZERO,
             is_in_history: false,
             is_evicted: false,
@@ -89,6 +95,23 @@ impl Client {
     /// Whether it is dead, and we keep its memory mapped.
     pub fn is_held(&self) -> bool {
         self.has_descriptors && matches!(self.presence, Presence::Departed { .. })
+    }
+
+    /// The servers on which it may have work.
+    pub fn servers_at_risk(&self) -> BTreeSet<ServerId> {
+        let past = self.past_servers.iter().filter(|_| !self.is_attached());
+        self.servers.iter().chain(past).copied().collect()
+    }
+
+    /// The most contexts that it can have on this GPU. `None` stands for any that it is not known to use.
+    pub fn most_contexts_on(&self, gpu: Option<&Gpu>) -> usize {
+        match self.gpus() {
+            Some(gpus) if gpu.is_some_and(|gpu| gpus.contains(gpu)) => {
+                self.contexts.open.min(self.contexts.ever_opened + 1 - gpus.len())
+            }
+            Some(_) => 0,
+            None => self.open_contexts(),
+        }
     }
 
     pub fn is_released(&self) -> bool {

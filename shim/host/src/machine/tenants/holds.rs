@@ -25,6 +25,8 @@ const LATE_REPORT: Duration = Duration::from_secs(2);
 const LONGEST_EXIT: Duration = Duration::from_secs(3);
 /// The `--crash-hold` that is assumed of a shim whose release does not tell us.
 const UNTOLD_CRASH_HOLD: Duration = Duration::from_secs(60);
+/// How much longer than its `--crash-hold` a shim is waited for, since its container may be paused.
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 /// A client or a shim is remembered this long after the memory has gone, since a fault may follow.
 const REMEMBERED: Duration = Duration::from_secs(3);
 const DEPARTURES_KEPT: usize = 200;
@@ -138,7 +140,7 @@ impl Tenants {
         if client.is_drained() || client.identity.is_probe || has_had_no_context {
             return None;
         }
-        let (departed, earliest, without_others) = match (client.presence, client.has_descriptors) {
+        let (departed, earliest, our_release) = match (client.presence, client.has_descriptors) {
             (Presence::Attached, _) | (Presence::Departed { .. }, true) => return None,
             (Presence::Released { departed, at }, true) => (departed, at, at),
             (Presence::Departed { at } | Presence::Released { departed: at, .. }, false) => {
@@ -146,16 +148,19 @@ impl Tenants {
             }
         };
         // One that lives on after an `exec` may be listed for its next program's sake.
-        let by_a_child = if client.has_ended { client.listed_until } else { Time::ZERO };
-        let by_its_shim = self.end_of_crash_hold(client, departed);
-        Some(earliest..=without_others.max(by_a_child).max(by_its_shim))
+        let last_child_s_exit = if client.has_ended { client.listed_until } else { Time::ZERO };
+        let shim_s_release = self.latest_release_by_shim(client, departed);
+        Some(earliest..=our_release.max(last_child_s_exit).max(shim_s_release))
     }
 
     /// A client that was never identified may have been any shim's.
-    fn end_of_crash_hold(&self, client: &Client, departed: Time) -> Time {
+    fn latest_release_by_shim(&self, client: &Client, departed: Time) -> Time {
         let end = |shim: &Shim| {
-            let hold = shim.request.crash_hold_millis.map(Duration::from_millis);
-            (departed + hold.unwrap_or(UNTOLD_CRASH_HOLD)).min(shim.left.unwrap_or(Time::MAX))
+            let hold = match shim.request.crash_hold_millis.map(Duration::from_millis) {
+                Some(hold) if client.introduction.is_some() => hold + LONGEST_PAUSE,
+                hold => hold.unwrap_or(UNTOLD_CRASH_HOLD),
+            };
+            client.released_by_shim.unwrap_or(departed + hold).min(shim.left.unwrap_or(Time::MAX))
         };
         let end = match self.tenant_of(client) {
             Some(tenant) => tenant.shim.as_ref().map(end),

@@ -60,6 +60,20 @@ impl Tenants {
         self.copy_uvm_descriptors(id, turn);
     }
 
+    /// For clients that came while no daemon ran. One on another group may yet be claimed by the
+    /// shim's registration there.
+    pub fn announce_clients_of(&mut self, shim: ShimId) {
+        let own = self.clients.iter().filter(|(_, client)| {
+            client.is_attached()
+                && self.shim_of(client) == Some(shim)
+                && self.is_with_own_shim(client)
+        });
+        own.map(|(&id, _)| id)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.announce_arrival(id));
+    }
+
     /// One that came in beside the shim, as by `docker exec`, is not the workload's doing.
     fn announce_arrival(&mut self, id: ClientId) {
         let client = &self.clients[&id];
@@ -142,6 +156,12 @@ impl Tenants {
             return;
         }
         let id = known.unwrap_or_else(|| self.add_client(group, identity.clone(), turn.now));
+        // The shim will say no more of a program that has made way for this one with `exec`.
+        let earlier =
+            self.clients.values_mut().filter(|it| it.introduction == Some((shim, number)));
+        earlier
+            .filter(|it| it.reported.is_none() && !it.is_attached())
+            .for_each(|it| it.introduction = None);
         self.clients.entry(id).and_modify(|client| {
             // The log can't tell one process outside our pid namespace from another.
             client.servers.extend(server.filter(|_| identity.pid == 0));
@@ -157,6 +177,15 @@ impl Tenants {
         // For any other client, its server or its end will tell.
         if client.identity.pid == 0 || client.servers.is_empty() {
             client.depart(turn.now);
+        }
+    }
+
+    /// The number may belong to a later client too, such as the next program of one that called `exec`.
+    pub fn released_by_shim(&mut self, shim: ShimId, number: u64, turn: &Turn) {
+        let clients =
+            self.clients.values_mut().filter(|it| it.introduction == Some((shim, number)));
+        for client in clients.filter(|client| client.reported.is_some()) {
+            client.released_by_shim.get_or_insert(turn.now);
         }
     }
 

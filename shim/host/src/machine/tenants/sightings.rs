@@ -98,6 +98,7 @@ impl Tenants {
         let Some(client) = self.clients.get_mut(&id) else { return };
         if client.servers.iter().any(|&other| other != server) {
             client.servers.remove(&server);
+            client.past_servers.insert(server);
         } else {
             client.depart(turn.now);
             turn.act(Action::Examine(id));

@@ -2,6 +2,8 @@ use std::collections::BTreeSet;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
+use mps_shim_protocol::Departure;
+
 use super::*;
 use crate::machine::Action;
 use crate::machine::facts::Sighting;
@@ -175,4 +177,54 @@ fn a_client_that_never_had_a_context_had_no_work() {
     bench.kill(client);
     assert!(bench.releases_after(3000));
     assert_eq!(bench.exposed_for(), None);
+}
+
+#[test]
+fn a_shim_that_is_late_holds_the_memory_until_it_says_otherwise() {
+    let mut bench = Bench::new();
+    let shim = bench.register(1, 0, Some(2000));
+    let client = bench.attach(identity(1), &[0]);
+    let process = Identity { pid: 1, ..Identity::default() };
+    bench.clock.turn(|turn| bench.tenants.introduced(shim, 1, process, None, turn));
+    bench.kill(client);
+    bench.clock.turn(|turn| bench.tenants.departed(shim, 1, Departure::Abrupt, turn));
+    assert!(bench.releases_after(3000));
+    bench.clock.advance(60_000).turn(|turn| bench.tenants.forget_the_departed(turn));
+    assert!(bench.exposed_for() > Some(0));
+    bench.clock.turn(|turn| bench.tenants.released_by_shim(shim, 1, turn));
+    assert_eq!(*bench.tenants.involved(SERVER)[0].exposure.clone().unwrap().end(), bench.clock.now);
+}
+
+#[test]
+fn a_dying_client_is_held_and_suspected_on_each_server_that_it_leaves() {
+    let mut bench = Bench::new();
+    let client = bench.attach(identity(1), &[0]);
+    bench.see(2, Sighting::ContextOpened(1));
+    bench.see(2, Sighting::Detached(1));
+    assert!(bench.tenants.involved(2).is_empty());
+    bench.kill(client);
+    assert!(bench.tenants.occupancy()[&2].has_hold && bench.tenants.involved(2).len() == 1);
+}
+
+#[test]
+fn slots_are_counted_for_each_gpu_of_a_group() {
+    let mut bench = Bench::new();
+    for (pid, gpus) in [(1, &[1, 2][..]), (2, &[1, 2]), (3, &[2])] {
+        bench.attach(identity(pid), gpus);
+    }
+    assert_eq!(bench.tenants.contexts_on_fullest_gpu(SERVER), 3);
+    bench.see(SERVER, Sighting::Gap);
+    assert_eq!(bench.tenants.contexts_on_fullest_gpu(SERVER), 5);
+}
+
+#[test]
+fn a_client_that_came_before_its_shim_registered_is_reported_once_the_shim_runs() {
+    let mut bench = Bench::new();
+    bench.attach(identity(1), &[]);
+    for (group, is_reported) in [(1, false), (0, true)] {
+        let shim = bench.register(1, group, None);
+        bench.tenants.announce_clients_of(shim);
+        let news = Vec::from_iter(is_reported.then_some(News::Joined { shim, server: SERVER }));
+        assert_eq!(bench.tenants.take_news(), news);
+    }
 }

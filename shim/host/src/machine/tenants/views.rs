@@ -35,7 +35,7 @@ impl Tenants {
     pub fn occupancy(&self) -> BTreeMap<ServerId, Occupancy> {
         let mut all = BTreeMap::new();
         for client in self.clients.values() {
-            for &server in &client.servers {
+            for server in client.servers_at_risk() {
                 self.count_in(client, all.entry(server).or_default());
             }
         }
@@ -48,6 +48,16 @@ impl Tenants {
         occupancy
     }
 
+    /// How many contexts the server has on its fullest GPU, apart from those of clients outside our
+    /// pid namespace.
+    pub fn contexts_on_fullest_gpu(&self, server: ServerId) -> usize {
+        let clients =
+            || self.clients_on(server).filter(|it| it.is_attached() && it.identity.pid > 0);
+        let gpus: BTreeSet<_> = clients().flat_map(|it| &it.contexts.gpus).map(Some).collect();
+        let count = |gpu| clients().map(|client| client.most_contexts_on(gpu)).sum();
+        gpus.into_iter().chain([None]).map(count).max().unwrap_or(0)
+    }
+
     fn count_in(&self, client: &Client, occupancy: &mut Occupancy) {
         occupancy.has_hold |= client.is_held();
         if client.is_attached() {
@@ -55,8 +65,6 @@ impl Tenants {
             occupancy.pids.push(client.identity.pid);
             occupancy.has_tenant |= client.tenant.is_some();
             occupancy.has_client_without_shim |= !is_probe && self.shim_of(client).is_none();
-            // The server counts those outside our pid namespace.
-            occupancy.contexts += if client.identity.pid > 0 { contexts } else { 0 };
             occupancy.contexts_to_come += usize::from(!is_probe && contexts == 0);
         }
     }
@@ -64,8 +72,8 @@ impl Tenants {
     /// Every client of the server that a verdict must consider, the newest first.
     pub fn involved(&self, server: ServerId) -> Vec<Involved> {
         let clients = self.clients.iter().rev();
-        let clients =
-            clients.filter(|(_, it)| it.servers.contains(&server) && !it.identity.is_probe);
+        let clients = clients
+            .filter(|(_, it)| it.servers_at_risk().contains(&server) && !it.identity.is_probe);
         let describe = |(&id, client): (_, &Client)| Involved {
             client: id,
             pid: client.identity.pid,

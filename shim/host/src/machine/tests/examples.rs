@@ -161,3 +161,14 @@ fn labels_and_records_are_bounded_however_many_names_there_are() {
     let history = world.machine.history();
     assert_eq!((series, history.faults.len(), history.departures.len()), ([65, 256], 100, 200));
 }
+
+#[test]
+fn repeated_quits_do_not_make_newcomers_wait_longer() {
+    let mut world = World::new("");
+    for _ in 0..10 {
+        let old = world.current();
+        world.log(old, &[Entry::Quitting]);
+        world.wait(1000);
+        assert_ne!(world.current(), old);
+    }
+}
