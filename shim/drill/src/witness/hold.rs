@@ -51,8 +51,17 @@ struct Victim {
 
 struct Watched {
     word: usize,
+    decoy: Decoy,
+}
+
+struct Decoy {
+    path: PathBuf,
+    /// Tells the time of its last close.
     released: Receiver<f64>,
-    _decoy: TempDir,
+    /// Ours until the victim has its own. Linux can report a hang-up to a poll that coincides with
+    /// the first writer's open.
+    first_writer: Option<File>,
+    _directory: TempDir,
 }
 
 struct Hold {
@@ -105,15 +114,17 @@ impl Holds {
 
     fn place(&self, victim: &mut Victim) -> Answer<Place> {
         let memory = self.observe(|observer| Ok(observer.memory.clone()))?;
-        let (directory, decoy, released) =
+        let decoy =
             make_decoy(&self.directory).map_err(|error| format!("cannot make a decoy: {error}"))?;
         let word = lock(&self.free_words).pop().ok_or("the witness has too many victims")?;
-        victim.place = Some(Watched { word, released, _decoy: directory });
-        Ok(Place { decoy, memory, word })
+        let place = Place { decoy: decoy.path.clone(), memory, word };
+        victim.place = Some(Watched { word, decoy });
+        Ok(place)
     }
 
     fn check(&self, victim: &mut Victim) -> Answer<()> {
-        let (place, hold) = victim.place.as_ref().zip(victim.hold.as_ref()).ok_or("not held")?;
+        let (place, hold) = victim.place.as_mut().zip(victim.hold.as_ref()).ok_or("not held")?;
+        place.decoy.first_writer = None;
         let stamp = self.look(place.word)?;
         victim.is_seen = (hold.began..now()).contains(&stamp.time);
         victim.is_seen.then_some(()).ok_or("the observer does not see the victim's kernels".into())
@@ -129,7 +140,7 @@ impl Holds {
         }
         drop(descriptors);
         let judged = work_ended.and_then(|work_ended| {
-            let released = place?.released.recv_timeout(queue + PATIENCE);
+            let released = place?.decoy.released.recv_timeout(queue + PATIENCE);
             Ok((work_ended, released.map_err(|_| "something still holds its decoy")?))
         });
         match judged {
@@ -183,23 +194,22 @@ impl Victim {
     }
 }
 
-/// Gives its directory, its path, and what tells the time of its last close.
-fn make_decoy(parent: &Path) -> io::Result<(TempDir, PathBuf, Receiver<f64>)> {
+fn make_decoy(parent: &Path) -> io::Result<Decoy> {
     let directory = TempDir::new_in(parent)?;
     fs::create_dir(directory.path().join("dev"))?;
     let path = directory.path().join("dev/nvidia-uvm");
     mkfifo(&path, Mode::from_bits_truncate(0o666))?;
     let reader = File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(&path)?;
+    let first_writer = Some(File::options().write(true).open(&path)?);
     let (sender, released) = mpsc::channel();
     // A thread that does nothing else, since any delay would flatter the margin.
     thread::Builder::new().spawn(move || {
         await_hangup(&reader);
         sender.send(now())
     })?;
-    Ok((directory, path, released))
+    Ok(Decoy { path, released, first_writer, _directory: directory })
 }
 
-/// A FIFO hangs up only once it has had a writer.
 fn await_hangup(file: &impl AsFd) {
     let mut watched = [PollFd::new(file.as_fd(), PollFlags::empty())];
     while poll(&mut watched, PollTimeout::NONE) == Err(Errno::EINTR) {}
