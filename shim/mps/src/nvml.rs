@@ -27,6 +27,9 @@ const MIB: u64 = 1 << 20;
 const LONGEST_PROGRAM_PATH: usize = 4096;
 const TRIES_AT_A_GROWING_LIST: usize = 5;
 
+/// The paths of the card's users, by pid. Each is asked for once, since that costs more than the rest of a read.
+type Programs = BTreeMap<u32, String>;
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Answer {
     pub result: Result<Usage, ReadError>,
@@ -55,9 +58,11 @@ pub fn serve(gpu: &Gpu, denied_nodes: &[PathBuf]) -> io::Result<()> {
         is_found: device.is_ok(),
         nodes: nodes_of_cards(nvml),
     });
+    let mut programs = Programs::new();
     for request in io::stdin().lines() {
         request?;
-        let result = device.as_ref().map_err(Clone::clone).and_then(|device| read(gpu, device));
+        let device = device.as_ref().map_err(Clone::clone);
+        let result = device.and_then(|device| read(gpu, device, &mut programs));
         // To stay with another card open would keep that one from being reset once it is evacuated.
         let is_last = result.is_err() || nodes::open_nodes().len() > 1;
         let answer = Answer { result, is_last, search: search.take() };
@@ -96,9 +101,9 @@ fn find<'a>(nvml: &'a Nvml, gpu: &Gpu, is_confined: bool) -> Result<Device<'a>, 
     Err(doubt.unwrap_or_else(|| read_error(NvmlError::GpuLost)))
 }
 
-fn read(gpu: &Gpu, device: &Device) -> Result<Usage, ReadError> {
+fn read(gpu: &Gpu, device: &Device, programs: &mut Programs) -> Result<Usage, ReadError> {
     let recovery_action = recovery_action(device);
-    match figures(gpu, device) {
+    match figures(gpu, device, programs) {
         Ok(usage) => Ok(Usage { recovery_action, ..usage }),
         Err(NvmlError::ResetRequired) => Ok(Usage {
             recovery_action: recovery_action.or(Some("Reset".into())),
@@ -108,7 +113,7 @@ fn read(gpu: &Gpu, device: &Device) -> Result<Usage, ReadError> {
     }
 }
 
-fn figures(gpu: &Gpu, device: &Device) -> Result<Usage, NvmlError> {
+fn figures(gpu: &Gpu, device: &Device, programs: &mut Programs) -> Result<Usage, NvmlError> {
     // This is the call's second version, which like `nvidia-smi` leaves reserved memory out of `used`.
     let memory = if_supported(device.memory_info())?;
     let mode = if_supported(device.compute_mode())?;
@@ -116,6 +121,7 @@ fn figures(gpu: &Gpu, device: &Device) -> Result<Usage, NvmlError> {
     for list in [Device::running_compute_processes, Device::mps_running_compute_processes] {
         processes.extend(process_list(|| list(device))?.into_iter().map(|it| (it.pid, it)));
     }
+    programs.retain(|pid, _| processes.contains_key(pid));
     Ok(Usage {
         used_bytes: memory.as_ref().map(|memory| memory.used.next_multiple_of(MIB)),
         total_bytes: memory.map(|memory| memory.total / MIB * MIB),
@@ -123,7 +129,7 @@ fn figures(gpu: &Gpu, device: &Device) -> Result<Usage, NvmlError> {
             mode,
             Some(ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread)
         ),
-        users: processes.values().filter_map(|process| user(device.nvml(), process)).collect(),
+        users: processes.values().filter_map(|it| user(device.nvml(), it, programs)).collect(),
         ..Usage::without_figures(gpu.clone())
     })
 }
@@ -137,13 +143,17 @@ fn process_list(
     Ok(if_supported(complete.unwrap_or_else(&list))?.unwrap_or_default())
 }
 
-fn user(nvml: &Nvml, process: &ProcessInfo) -> Option<User> {
+fn user(nvml: &Nvml, process: &ProcessInfo, programs: &mut Programs) -> Option<User> {
     let bytes = match process.used_gpu_memory {
         UsedGpuMemory::Used(bytes) => Some(bytes / MIB * MIB),
         UsedGpuMemory::Unavailable => None,
     };
-    let path = nvml.sys_process_name(process.pid, LONGEST_PROGRAM_PATH);
-    User::new(process.pid.try_into().unwrap_or(0), path.as_deref().unwrap_or("[Not Found]"), bytes)
+    let pid = process.pid;
+    if !programs.contains_key(&pid) {
+        programs.extend(nvml.sys_process_name(pid, LONGEST_PROGRAM_PATH).map(|path| (pid, path)));
+    }
+    let path = programs.get(&pid).map_or("[Not Found]", String::as_str);
+    User::new(pid.try_into().unwrap_or(0), path, bytes)
 }
 
 /// In `nvidia-smi`'s words. Drivers before 570 refuse the field.
