@@ -221,3 +221,22 @@ tests:
           - exp_labels: {severity: info, gpu: g}
             exp_annotations:
               summary: g has had clients on two servers for an hour, which slows them all. See mps-shim ps.
+
+  - name: a stuck client is reported, even if its hold was over before the next scrape
+    interval: 1m
+    input_series:
+      - {series: 'mps_shim_daemon_stuck_clients{gpu="held"}', values: 0 1x5}
+      - {series: 'mps_shim_daemon_stuck_clients{gpu="over"}', values: 0x6}
+      - {series: 'mps_shim_daemon_replacements_total{gpu="over",reason="stuck"}', values: 0 1x5}
+    alert_rule_test:
+      - {alertname: MpsClientStuck, eval_time: 0m, exp_alerts: []}
+      - {alertname: MpsDaemonReplaced, eval_time: 2m, exp_alerts: []}
+      - alertname: MpsClientStuck
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, gpu: held}
+            exp_annotations:
+              summary: A client of held ended with work that may never finish. mps-shim ps shows what is held.
+          - exp_labels: {severity: warning, gpu: over}
+            exp_annotations:
+              summary: A client of over ended with work that may never finish. mps-shim ps shows what is held.

@@ -99,6 +99,13 @@ groups:
         annotations:
           summary: "The daemon holds no descriptors of a client of {{ $labels.gpu }}. See mps-shim ps."
 
+      - alert: MpsClientStuck
+        # The second part catches a hold that began and ended between two scrapes.
+        expr: mps_shim_daemon_stuck_clients > 0 or sum without (reason) (increase(mps_shim_daemon_replacements_total{reason="stuck"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A client of {{ $labels.gpu }} ended with work that may never finish. mps-shim ps shows what is held."
+
       - alert: MpsGpuSplit
         expr: mps_shim_daemon_split_seconds > 3600
         labels: {severity: info}
@@ -106,7 +113,7 @@ groups:
           summary: "{{ $labels.gpu }} has had clients on two servers for an hour, which slows them all. See mps-shim ps."
 
       - alert: MpsDaemonReplaced
-        expr: increase(mps_shim_daemon_replacements_total[15m]) > 0
+        expr: increase(mps_shim_daemon_replacements_total{reason!="stuck"}[15m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "The control daemon of {{ $labels.gpu }} was {{ $labels.reason }} and has been replaced."

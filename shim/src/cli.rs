@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_host::keeper;
 use mps_shim_mps::nvml;
 use mps_shim_preflight::probe_main;
 use mps_shim_protocol::Gpu;
@@ -66,6 +67,8 @@ pub enum Verb {
     Probe(probe_main::Args),
     #[command(hide = true, name = nvml::VERB)]
     ReadCard { uuid: String, denied_nodes: Vec<PathBuf> },
+    #[command(hide = true, name = keeper::VERB)]
+    KeepMemory { control_pids: Vec<i32> },
 }
 
 impl Verb {
@@ -87,6 +90,7 @@ impl Verb {
             Self::Drill(args) => drill::run(args),
             Self::Generate(args) => generate::run(args, Cli::command()),
             Self::Probe(args) => probe_main::run(args),
+            Self::KeepMemory { control_pids } => keeper::run(&control_pids),
             Self::ReadCard { uuid, denied_nodes } => {
                 Ok(nvml::serve(&Gpu(uuid), &denied_nodes).map(|()| Exit::SUCCESS)?)
             }

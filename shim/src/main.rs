@@ -18,6 +18,8 @@ fn main() -> ExitCode {
         match verb {
             // These get theirs once their handlers are in place: see `commands::block_on`.
             Verb::Run(_) | Verb::Daemon(_) => {}
+            // A signal that is meant for the daemon must not end a hold.
+            Verb::KeepMemory { .. } => {}
             // Its supervisor's mask is no fit one for the driver.
             Verb::Probe(_) => inherited::release_signals(Some(SigSet::empty())),
             _ => inherited::release_signals(None),

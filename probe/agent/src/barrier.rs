@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use mps_shim_probe::{Context, Error};
-use mps_shim_protocol::{Code, Obstacle};
+use mps_shim_protocol::{Code, Obstacle, Report};
 
+use crate::link;
 use crate::sys::futex;
 
 const POLL: Duration = Duration::from_micros(500);
@@ -23,6 +24,9 @@ static BARRIER: Barrier = Barrier {
     polling_for: AtomicU32::new(0),
     blocking_for: AtomicU32::new(0),
 };
+
+/// What the supervisor was last told.
+static WORK_IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
 /// The asker writes the first two fields, and the watch thread the rest.
 struct Barrier {
@@ -66,6 +70,13 @@ pub fn withdraw() {
     let _ = BARRIER.ticket.fetch_update(SeqCst, SeqCst, |ticket| Some(ticket.next_multiple_of(2)));
 }
 
+/// Tells the supervisor of a change. A process that ends while its work is seen to run is stuck.
+pub fn report_work(is_running: bool) {
+    if WORK_IS_RUNNING.swap(is_running, SeqCst) != is_running {
+        link::send(&Report::Work { is_running });
+    }
+}
+
 /// Grows with each driver call that the watch thread gets through.
 pub fn calls() -> u64 {
     BARRIER.calls.load(SeqCst)
@@ -102,7 +113,13 @@ impl Ticket {
             if calls() != seen {
                 (seen, since) = (calls(), Instant::now());
             }
-            if let Some(outcome) = give_up(self.progress(served), since.elapsed()) {
+            let progress = self.progress(served);
+            match progress {
+                Progress::Starting => {}
+                Progress::Polling | Progress::Blocking => report_work(true),
+                Progress::Done(_) => report_work(false),
+            }
+            if let Some(outcome) = give_up(progress, since.elapsed()) {
                 return outcome;
             }
             futex::wait(&BARRIER.served, served, Some(POLL));

@@ -21,22 +21,35 @@ const POLLING_PATIENCE: Duration = Duration::from_millis(250);
 /// Enough for a slow call that holds the lock, such as the making of a context.
 const LONGEST_RELEASE: Duration = Duration::from_millis(250);
 
-/// Gives the number of parkings that it took. The threads stay parked whatever the outcome.
-pub fn run(deadline: Instant) -> Result<u32, Obstacle> {
-    // The usual slack of 50 µs would let a thread launch dozens of kernels in each step.
-    let _ = prctl::set_timerslack(1);
-    let mut parking = Parking::begin();
-    let mut parkings = come_to_rest(&mut parking, deadline)?;
-    // Released threads may queue more work, so half of the time is kept for that.
-    let now = Instant::now();
-    let handshakes_end = now + handshake::PATIENCE.min((deadline - now) / 2);
-    while let Some(handshake) = Handshake::find_before(handshakes_end) {
-        // Otherwise the supervisor would freeze it there.
-        link::send(&Report::Parked);
-        parking.release(|| handshake.await_end());
-        parkings += come_to_rest(&mut parking, deadline)?;
+/// From its beginning the threads stay parked, apart from short releases.
+pub struct Drain(Parking);
+
+impl Drain {
+    pub fn begin() -> Self {
+        // The usual slack of 50 µs would let a thread launch dozens of kernels in each step.
+        let _ = prctl::set_timerslack(1);
+        Self(Parking::begin())
     }
-    Ok(parkings)
+
+    /// Gives the number of parkings that it took.
+    pub fn await_quiet(&mut self, deadline: Instant) -> Result<u32, Obstacle> {
+        let mut parkings = come_to_rest(&mut self.0, deadline)?;
+        // Released threads may queue more work, so half of the time is kept for that.
+        let now = Instant::now();
+        let handshakes_end = now + handshake::PATIENCE.min((deadline - now) / 2);
+        while let Some(handshake) = Handshake::find_before(handshakes_end) {
+            // Otherwise the supervisor would freeze it there.
+            link::send(&Report::Parked);
+            self.0.release(|| handshake.await_end());
+            parkings += come_to_rest(&mut self.0, deadline)?;
+        }
+        Ok(parkings)
+    }
+
+    /// Lets the threads launch what another process's kernel may be waiting for.
+    pub fn take_turn(&mut self, length: Duration) {
+        self.0.release(|| sleep(length));
+    }
 }
 
 fn come_to_rest(parking: &mut Parking, deadline: Instant) -> Result<u32, Obstacle> {
@@ -68,6 +81,11 @@ fn come_to_rest(parking: &mut Parking, deadline: Instant) -> Result<u32, Obstacl
         // The driver's lock goes to whoever waits for it, parked or not. So a thread can be caught
         // without it only in a second release, once the watch thread has stopped contending.
         parking.release(await_idle_watch);
+        if before.contexts > 0 && !barrier::is_idle() {
+            // A call has kept the lock while its thread ran. A launch does so while the queue is full.
+            barrier::report_work(true);
+            link::send(&Report::Parked);
+        }
         parking.settle()?;
         parking.release(|| attempt.step());
         attempt.0 += 1;

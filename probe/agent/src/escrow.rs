@@ -52,10 +52,8 @@ pub fn uvm_descriptors() -> nix::Result<Vec<RawFd>> {
 /// Async-signal-safe.
 pub fn for_each_device(mut visit: impl FnMut(RawFd, DeviceNode)) -> nix::Result<()> {
     let mut target = [0; 512];
-    directory::for_each_number(directory::DESCRIPTORS, |directory, name, number| {
-        if let Some(node) =
-            directory::read_link(directory, name, &mut target).and_then(DeviceNode::of)
-        {
+    directory::for_each_descriptor(|number| {
+        if let Some(node) = directory::path_of(number, &mut target).and_then(DeviceNode::of) {
             visit(number, node);
         }
     })

@@ -8,7 +8,7 @@ use nix::sys::stat::Mode;
 
 use crate::state::AGENT;
 use crate::sys::descriptor::replace;
-use crate::{escrow, orders};
+use crate::{arming, escrow};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
@@ -17,13 +17,12 @@ pub extern "C" fn let_go() {
         return;
     }
     let errno = Errno::last_raw();
-    orders::disarm();
-    // First, since what follows needs two descriptors and the table may be full.
+    arming::disarm();
     AGENT.link.close();
     AGENT.escrow.close();
     // Replaced rather than closed, so that the driver never touches a number that has been reused.
-    if let Ok(null) = open(c"/dev/null", OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty()) {
-        let _ = escrow::for_each_device(|number, _| replace(number, &null));
-    }
+    let null = open(c"/dev/null", OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty()).ok();
+    let _ = escrow::for_each_device(|number, _| replace(number, null.as_ref()));
+    drop(null);
     Errno::set_raw(errno);
 }

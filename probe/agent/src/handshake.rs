@@ -11,7 +11,6 @@ use crate::sys::{descriptor, directory};
 
 /// Enough for a server to start. A stop must not wait for a daemon that never answers.
 pub const PATIENCE: Duration = Duration::from_secs(2);
-const MOST_TRIED: RawFd = 1 << 16;
 
 pub struct Handshake {
     socket: RawFd,
@@ -22,15 +21,11 @@ impl Handshake {
     /// One that goes on now, unless the time for waiting is up.
     pub fn find_before(deadline: Instant) -> Option<Self> {
         let mut found = None;
-        let mut visit = |socket| {
+        let _ = directory::for_each_descriptor(|socket| {
             if found.is_none() {
                 found = Some(Self { socket, deadline }).filter(Self::is_awaited);
             }
-        };
-        // The list takes a descriptor. With none to spare, every number is in use and worth a try.
-        if directory::for_each_number(directory::DESCRIPTORS, |_, _, it| visit(it)).is_err() {
-            (0..descriptor::limit().min(MOST_TRIED)).for_each(visit);
-        }
+        });
         found
     }
 

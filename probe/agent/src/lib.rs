@@ -4,6 +4,7 @@
 //! time. `link` talks to the supervisor and parks the workload; it never calls CUDA, and during a
 //! drain it neither allocates nor takes a lock, since a parked thread may hold any of them.
 
+mod arming;
 mod barrier;
 mod drain;
 mod escrow;
@@ -11,6 +12,7 @@ mod exit;
 mod fork;
 mod handshake;
 mod heartbeat;
+mod idleness;
 mod link;
 mod orders;
 mod park;

@@ -22,7 +22,7 @@ const DEPARTURE_PATIENCE: Duration = Duration::from_millis(5);
 /// Counts parkings and releases, and is odd during a parking.
 static ROUND: AtomicU32 = AtomicU32::new(0);
 static WAITING: AtomicUsize = AtomicUsize::new(0);
-/// Each is a round and the id of a thread that arrived in it.
+/// One for each thread that has answered the signal, as `arrival` writes it.
 static ARRIVALS: [AtomicU64; MAX_THREADS] = [const { AtomicU64::new(0) }; MAX_THREADS];
 static ARRIVAL_COUNT: AtomicUsize = AtomicUsize::new(0);
 static NOTE_CONTEXTS: AtomicBool = AtomicBool::new(false);
@@ -31,8 +31,8 @@ fn park_signal() -> c_int {
     libc::SIGRTMAX() - 1
 }
 
-fn arrival(round: u32, thread: i32) -> u64 {
-    u64::from(round) << 32 | u64::from(thread.cast_unsigned())
+fn arrival(round: u32, thread: i32, is_parked: bool) -> u64 {
+    u64::from(round) << 33 | u64::from(is_parked) << 32 | u64::from(thread.cast_unsigned())
 }
 
 /// Whether the process has begun the drain from which it never returns.
@@ -57,7 +57,7 @@ pub extern "C" fn wait_until_released(_: c_int) {
     }
     WAITING.fetch_add(1, SeqCst);
     if let Some(slot) = ARRIVALS.get(ARRIVAL_COUNT.fetch_add(1, SeqCst)) {
-        slot.store(arrival(round, gettid().as_raw()), SeqCst);
+        slot.store(arrival(round, gettid().as_raw(), parks), SeqCst);
     }
     while parks && ROUND.load(SeqCst) == round {
         futex::wait(&ROUND, round, None);
@@ -137,14 +137,20 @@ impl Parking {
         let known = self.count;
         let mut census = Census::default();
         threads::for_each(|thread| {
-            census.contexts += usize::from(thread.serves_a_context);
             if self.count < MAX_THREADS && !self.signalled[..self.count].contains(&thread.id) {
                 self.signalled[self.count] = thread.id;
                 self.count += 1;
                 signal::send_to_thread(thread.id, park_signal());
             }
-            let mut arrivals = ARRIVALS.iter().take(ARRIVAL_COUNT.load(SeqCst));
-            if !arrivals.any(|slot| slot.load(SeqCst) == arrival(round, thread.id)) {
+            let has_arrived = |is_parked| {
+                let mut arrivals = ARRIVALS.iter().take(ARRIVAL_COUNT.load(SeqCst));
+                arrivals.any(|slot| slot.load(SeqCst) == arrival(round, thread.id, is_parked))
+            };
+            let is_parked = has_arrived(true);
+            // A program can give a thread of its own the name that the driver's have.
+            let is_workload_s = is_parked && origin::can_tell_driver_threads();
+            census.contexts += usize::from(thread.has_context_name && !is_workload_s);
+            if !is_parked && !has_arrived(false) {
                 census.unparked += 1;
                 census.running += usize::from(thread.is_running);
                 census.switches += thread.switches;

@@ -20,7 +20,7 @@ pub struct Thread {
     pub is_running: bool,
     /// Grows whenever the thread has run.
     pub switches: u64,
-    pub serves_a_context: bool,
+    pub has_context_name: bool,
 }
 
 pub fn claim_as_ours() {
@@ -32,7 +32,7 @@ pub fn claim_as_ours() {
 pub fn for_each(mut visit: impl FnMut(Thread)) -> Result<(), Obstacle> {
     let mut buffer = [0; 16384];
     let mut unreadable = false;
-    let listed = directory::for_each_number(c"/proc/self/task", |directory, _, number| {
+    let listed = directory::for_each_number(c"/proc/self/task", |directory, number| {
         let is_ours = |id| AGENT.threads.iter().any(|ours| ours.load(SeqCst) == id);
         let length = read_status(directory, number, &mut buffer);
         match length.map(|length| parse(&buffer[..length], number)) {
@@ -44,9 +44,10 @@ pub fn for_each(mut visit: impl FnMut(Thread)) -> Result<(), Obstacle> {
     if listed.is_err() || unreadable { Err(Obstacle::ThreadsUnlisted) } else { Ok(()) }
 }
 
+/// Too many, if a thread of the program's own has that name. Only a parking tells those apart.
 pub fn count_contexts() -> Result<usize, Obstacle> {
     let mut contexts = 0;
-    for_each(|thread| contexts += usize::from(thread.serves_a_context)).map(|()| contexts)
+    for_each(|thread| contexts += usize::from(thread.has_context_name)).map(|()| contexts)
 }
 
 fn read_status(directory: BorrowedFd<'_>, number: i32, buffer: &mut [u8]) -> nix::Result<usize> {
@@ -75,7 +76,7 @@ fn parse(status: &[u8], listed_as: i32) -> Option<Thread> {
         id: last_number(b"NSpid:").map_or(listed_as, |id| id as i32),
         is_running: *state == b'R' || switches.is_none(),
         switches: switches.unwrap_or(0),
-        serves_a_context: field(b"Name:") == Some(CONTEXT_THREAD),
+        has_context_name: field(b"Name:") == Some(CONTEXT_THREAD),
     })
 }
 
@@ -89,7 +90,7 @@ mod tests {
             voluntary_ctxt_switches:\t5\nnonvoluntary_ctxt_switches:\t2\n";
         let thread = parse(status, 900).unwrap();
         assert_eq!((thread.id, thread.switches), (7, 7));
-        assert!(thread.serves_a_context && !thread.is_running);
+        assert!(thread.has_context_name && !thread.is_running);
     }
 
     #[test]
@@ -102,7 +103,7 @@ mod tests {
     #[test]
     fn a_name_is_only_a_name() {
         let thread = parse(b"Name:\tState: Z \xff\nState:\tR (running)\n", 3).unwrap();
-        assert!(thread.is_running && !thread.serves_a_context);
+        assert!(thread.is_running && !thread.has_context_name);
         assert!(parse(b"Name:\tleader\nState:\tZ (zombie)\n", 3).is_none());
     }
 }

@@ -10,7 +10,7 @@ use crate::barrier::{self, Ticket};
 use crate::heartbeat::Heartbeat;
 use crate::state::AGENT;
 use crate::sys::current_contexts;
-use crate::{escrow, exit, link, park, route};
+use crate::{escrow, exit, idleness, link, park, route};
 
 const TICK: Duration = Duration::from_millis(20);
 
@@ -87,6 +87,7 @@ impl Watch {
         self.publish();
         let contexts = self.look();
         self.publish();
+        idleness::answer_if_asked(contexts.iter().map(|(_, context)| context));
 
         // The look may have waited for a lock until a drain began, which a beat would only delay.
         let may_beat = self.state.fault.is_none() && !is_leaving();

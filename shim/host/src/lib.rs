@@ -7,6 +7,7 @@
 
 mod daemon;
 mod effects;
+pub mod keeper;
 mod machine;
 mod metrics;
 mod options;

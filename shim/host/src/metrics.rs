@@ -123,6 +123,12 @@ fn cards(cards: &[Card], metrics: &mut Metrics<'_>) {
         Some(it.cordon.is_some().into())
     });
     gauge("holds", "Dead clients whose memory is still mapped", |it| Some(it.holds as u64));
+    gauge("stuck_clients", "Dead clients that are held because their work may never end", |it| {
+        Some(it.stuck.len() as u64)
+    });
+    gauge("stuck_memory_bytes", "The memory that is held for stuck clients", |it| {
+        Some(it.stuck.iter().filter_map(|client| client.memory_bytes).sum())
+    });
     gauge("uncovered_clients", "Clients whose descriptors the daemon does not have", |it| {
         let clients = it.tenants.iter().flat_map(|tenant| &tenant.clients);
         Some(clients.filter(|client| !client.covered).count() as u64)

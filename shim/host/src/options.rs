@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mps_shim_console::values::{choice, duration, switch};
+use mps_shim_console::values::{Limit, choice, duration, duration_or_forever, switch};
 use mps_shim_mps::abilities::Protocol;
 use mps_shim_mps::limits::Defaults;
 use mps_shim_serve::http;
@@ -35,6 +35,9 @@ pub struct Rules {
     /// How long a dead client's memory stays mapped, for its work to end; 0 turns that off
     #[arg(long, env = "MPS_SHIM_HOLD", value_name = "DURATION", default_value = "3s", value_parser = duration)]
     pub hold: Duration,
+    /// The longest that a stuck client's memory stays mapped; letting go can fault its neighbours
+    #[arg(long, env = "MPS_SHIM_STUCK_HOLD", value_name = "DURATION", default_value = "forever", value_parser = duration_or_forever)]
+    pub stuck_hold: Limit,
     /// What to do with a daemon that is wedged, or to which new clients cannot attach
     #[arg(long, env = "MPS_SHIM_ON_WEDGE", default_value = "when-idle", value_parser = choice::<OnWedge>())]
     pub on_wedge: OnWedge,

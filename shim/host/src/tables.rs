@@ -29,6 +29,7 @@ pub fn listing(listing: &Listing) -> String {
         lines.extend(
             headed(head, card.tenants.iter().map(tenant)).iter().map(|row| format!("  {row}")),
         );
+        lines.extend(stuck_holds(card).iter().map(|row| format!("  {row}")));
         lines.push(String::new());
     }
     let culprits = listing.culprits.iter().map(|it| {
@@ -65,6 +66,28 @@ fn heading(card: &Card) -> Vec<String> {
         outsiders.map(|list| format!("outside these servers: {list}")),
     ];
     iter::once(first).chain(notes.into_iter().flatten().map(|note| format!("  {note}"))).collect()
+}
+
+fn stuck_holds(card: &Card) -> Vec<String> {
+    let rows = card.stuck.iter().map(|it| {
+        [
+            Some(qualified(&it.tenant, it.project.as_deref())),
+            Some(it.pid.to_string()),
+            it.memory_bytes.map(size),
+            Some(age(it.held_seconds)),
+            it.released_in_seconds.map(age),
+        ]
+    });
+    let mut lines = headed(["STUCK", "PID", "MEMORY", "HELD", "AT MOST ANOTHER"], rows);
+    if !lines.is_empty() {
+        let gpu = card.alias();
+        lines.extend([
+            "A stuck client's memory comes back when its server has no other client.".into(),
+            format!("`mps-shim gpu replace {gpu}` sends newcomers to another server, so that this one empties."),
+            format!("`mps-shim gpu evacuate {gpu}` stops its tenants now."),
+        ]);
+    }
+    lines
 }
 
 fn server(server: &Server) -> String {

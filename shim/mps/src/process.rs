@@ -239,16 +239,18 @@ impl ControlDaemon {
 
     async fn group_gone(&self) {
         self.ended().await;
-        let leader = self.process.pid;
-        loop {
-            // A server stays a zombie until whoever inherited it reaps it.
-            let is_member = |pid| leads_group(leader, pid) && procfs::is_running(pid);
-            if !(self.signal_group(None) && procfs::all().any(is_member)) {
-                return;
-            }
+        while !self.process.has_lost_its_pid() && has_members(self.process.pid) {
             sleep(POLL).await;
         }
     }
+}
+
+/// Whether the control daemon with this pid still runs, or any of its servers does.
+pub fn has_members(leader: i32) -> bool {
+    // A server stays a zombie until whoever inherited it reaps it.
+    let is_member = |pid| leads_group(leader, pid) && procfs::is_running(pid);
+    is_member(leader)
+        || (killpg(Pid::from_raw(leader), None).is_ok() && procfs::all().any(is_member))
 }
 
 fn leads_group(leader: i32, member: i32) -> bool {

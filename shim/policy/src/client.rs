@@ -6,6 +6,7 @@ use mps_shim_protocol::{ClientState, Departure, Escrow, Order, Report};
 use nix::unistd::Pid;
 
 use crate::event::{Action, ClientId, Note};
+use crate::hold::Hold;
 use crate::rules::{OnFault, Rules};
 use crate::turn::Turn;
 
@@ -13,8 +14,8 @@ use crate::turn::Turn;
 pub const LONGEST_EXIT: Duration = Duration::from_millis(2500);
 /// An exit that took longer than this was waiting for queued work.
 const IDLE_EXIT: Duration = Duration::from_millis(150);
-/// Covers the one kernel, of up to 1 s, that can be running after an exit that did not wait.
-const BRIEF_HOLD: Duration = Duration::from_millis(1100);
+/// Work that has been seen running for less than this is not called stuck before the deadline.
+const SHORTEST_LONG_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Client {
     pub pid: Pid,
@@ -33,6 +34,14 @@ pub struct Client {
     pub asked_at: Option<Instant>,
     pub unlinked_at: Option<Instant>,
     pub poisoned_at: Option<Instant>,
+    /// It has caught a signal that would have killed it, and is to die of that.
+    pub is_signalled: bool,
+    /// Since when its drain or its exit has seen work running.
+    pub work_seen_since: Option<Instant>,
+    /// It has seen that work for so long that it is stuck if it ends now, by whatever hand.
+    pub has_waited_long: bool,
+    /// When it last said that it runs on with no work on the GPU.
+    pub idle_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,35 +51,22 @@ pub enum Step {
         until: Instant,
     },
     Armed,
-    /// Frozen at `until` unless it has parked by then.
+    /// Frozen at `until` unless it has parked by then. One that began unasked has no such time yet.
     Draining {
-        until: Instant,
+        until: Option<Instant>,
     },
     Parked,
-    /// Cannot be drained, and is about to be frozen.
-    Stuck,
+    /// Parked with no work on the GPU, until its tenant's other clients are too.
+    Quiet {
+        since: Instant,
+        is_frozen: bool,
+    },
+    /// It is about to be frozen.
+    Undrainable,
     Frozen,
+    /// It was quiet, and has been told to die of its signal.
+    Dismissed,
     Killed,
-}
-
-/// A dead client's UVM descriptors, kept open while its last kernels may still be running.
-pub struct Hold {
-    pub pid: Pid,
-    since: Instant,
-    length: Duration,
-    had_queue: bool,
-}
-
-impl Hold {
-    pub fn new(pid: Pid, since: Instant, length: Duration, had_queue: bool) -> Option<Self> {
-        (!length.is_zero()).then_some(Self { pid, since, length, had_queue })
-    }
-
-    /// A workload that runs on may need the memory back, and one that has succeeded is waited for.
-    pub fn until(&self, is_pressed: bool) -> Instant {
-        let is_brief = is_pressed && !self.had_queue;
-        self.since + if is_brief { self.length.min(BRIEF_HOLD) } else { self.length }
-    }
 }
 
 impl Client {
@@ -88,12 +84,16 @@ impl Client {
             asked_at: None,
             unlinked_at: None,
             poisoned_at: None,
+            is_signalled: false,
+            work_seen_since: None,
+            has_waited_long: false,
+            idle_at: None,
         }
     }
 
     pub fn hear(&mut self, report: Report, turn: &mut Turn) {
         let (pid, is_draining) = (self.pid, self.is_draining());
-        let is_armed = matches!(self.step, Step::Arming { .. } | Step::Armed);
+        let is_arming = matches!(self.step, Step::Arming { .. });
         match report {
             Report::State(state) => {
                 self.state = ClientState { fault: self.state.fault.or(state.fault), ..state };
@@ -104,30 +104,51 @@ impl Client {
                 (self.last_beat, self.last_progress) = (Some(turn.now), turn.now)
             }
             Report::Limitation(text) => turn.note(Note::Limitation { pid, text }),
-            Report::Armed if is_armed => self.step = Step::Armed,
-            // An armed client drains unasked when its signal comes.
-            Report::Parked if is_draining || is_armed => self.step = Step::Parked,
-            Report::Quiet { parkings } if is_draining || self.step == Step::Frozen => {
-                self.fate = Some(Departure::Drained);
-                turn.note(Note::Quiet { pid, parkings });
-                self.kill(turn);
+            Report::Armed if is_arming => self.step = Step::Armed,
+            Report::Signalled => {
+                self.is_signalled = true;
+                self.asked_at.get_or_insert(turn.now);
+                if self.runs_on() {
+                    self.step = Step::Draining { until: None };
+                }
             }
+            Report::Parked if is_draining => self.step = Step::Parked,
+            Report::Work { is_running: true } if self.step != Step::Frozen => {
+                self.work_seen_since.get_or_insert(turn.now);
+            }
+            Report::Work { is_running: false } => self.forget_work(turn),
+            Report::Quiet { parkings } if is_draining || self.step == Step::Frozen => {
+                self.step = Step::Quiet { since: turn.now, is_frozen: self.step == Step::Frozen };
+                self.fate = Some(Departure::Drained);
+                self.forget_work(turn);
+                turn.note(Note::Quiet { pid, parkings });
+            }
+            Report::Idle => self.idle_at = Some(turn.now),
             Report::CannotDrain(obstacle) => {
                 turn.note(Note::CannotDrain { pid, obstacle });
                 if is_draining {
-                    self.step = Step::Stuck;
+                    self.step = Step::Undrainable;
                 }
             }
-            Report::Leaving { drained: true, of_signal } => {
+            Report::Leaving { drained: true, of_signal } if !self.is_stuck() => {
                 self.fate = Some(if of_signal { Departure::Drained } else { Departure::Exited });
             }
-            Report::Leaving { drained: false, .. } => self.left_work = true,
+            Report::Leaving { drained: false, of_signal } => {
+                self.left_work = true;
+                // An exit gives up early where another thread keeps launching.
+                if self.has_waited_long || (of_signal && self.work_seen_since.is_some()) {
+                    self.declare_stuck(turn);
+                }
+                self.forget_work(turn);
+            }
             Report::Descriptors
             | Report::Destination(_)
             | Report::MemoryLimit { .. }
             | Report::Armed
             | Report::Parked
-            | Report::Quiet { .. } => {}
+            | Report::Work { .. }
+            | Report::Quiet { .. }
+            | Report::Leaving { .. } => {}
         }
     }
 
@@ -138,17 +159,89 @@ impl Client {
             Step::Killed => {}
             _ if self.is_wholly_poisoned() => self.kill(turn),
             Step::Working | Step::Arming { .. } | Step::Armed => {
-                self.step = Step::Draining { until };
+                self.step = Step::Draining { until: Some(until) };
                 turn.act(Action::Tell { client: id, order: Order::Drain });
             }
-            Step::Draining { until } if turn.now >= until => self.step = Step::Stuck,
-            Step::Draining { .. } | Step::Parked | Step::Stuck | Step::Frozen => {}
+            Step::Draining { until: None } => self.step = Step::Draining { until: Some(until) },
+            Step::Draining { until: Some(until) } if turn.now >= until => {
+                self.step = Step::Undrainable
+            }
+            _ => {}
         }
     }
 
+    /// For a quiet client. Until it is quiet again, it counts as having launched something.
+    pub fn give_turn(&mut self, id: ClientId, length: Duration, turn: &mut Turn) {
+        (self.step, self.fate, self.work_seen_since) = (Step::Parked, None, Some(turn.now));
+        turn.act(Action::Tell { client: id, order: Order::TakeTurn { length } });
+    }
+
+    /// For a quiet client.
+    pub fn dismiss(&mut self, id: ClientId, turn: &mut Turn) {
+        if self.is_signalled && matches!(self.step, Step::Quiet { is_frozen: false, .. }) {
+            self.step = Step::Dismissed;
+            turn.act(Action::Tell { client: id, order: Order::Leave });
+        } else {
+            self.kill(turn);
+        }
+    }
+
+    /// Nothing sees a frozen client's work, which may well end.
+    pub fn freeze(&mut self, turn: &mut Turn) {
+        self.step = Step::Frozen;
+        self.forget_work(turn);
+    }
+
+    /// The daemon hears that it is stuck before it can die.
     pub fn kill(&mut self, turn: &mut Turn) {
+        if self.work_seen_since.is_some() {
+            self.declare_stuck(turn);
+        }
         self.step = Step::Killed;
         turn.signal(self.pid, libc::SIGKILL);
+    }
+
+    /// Its death has begun, or it has called `exec`.
+    pub fn unlink(&mut self, turn: &mut Turn) {
+        self.unlinked_at = Some(turn.now);
+        if self.has_waited_long {
+            self.declare_stuck(turn);
+        }
+    }
+
+    fn declare_stuck(&mut self, turn: &mut Turn) {
+        if !self.is_wholly_poisoned() && !self.is_stuck() {
+            self.fate = Some(Departure::Stuck);
+            turn.note(Note::Stuck(self.pid));
+        }
+    }
+
+    fn forget_work(&mut self, turn: &mut Turn) {
+        self.work_seen_since = None;
+        if std::mem::take(&mut self.has_waited_long) && !self.is_stuck() {
+            turn.note(Note::LongWait { pid: self.pid, is_waiting: false });
+        }
+    }
+
+    /// When its wait for the GPU becomes a long one.
+    pub fn long_wait_at(&self, rules: &Rules) -> Option<Instant> {
+        let is_open = !self.has_waited_long && self.is_linked() && self.step != Step::Killed;
+        Some(
+            self.work_seen_since.filter(|_| is_open)? + rules.drain_timeout.max(SHORTEST_LONG_WAIT),
+        )
+    }
+
+    fn is_stuck(&self) -> bool {
+        self.fate == Some(Departure::Stuck)
+    }
+
+    /// Whether its threads still run freely.
+    pub fn runs_on(&self) -> bool {
+        matches!(self.step, Step::Working | Step::Arming { .. } | Step::Armed)
+    }
+
+    pub fn quiet_since(&self) -> Option<Instant> {
+        if let Step::Quiet { since, .. } = self.step { Some(since) } else { None }
     }
 
     pub fn is_linked(&self) -> bool {
@@ -193,9 +286,9 @@ impl Client {
     }
 
     pub fn hold(&self, length: Duration, now: Instant) -> Option<Hold> {
-        let may_have_work =
-            self.departure() == Departure::Abrupt && self.state.escrow != Escrow::Pending;
-        let had_queue = self.left_work || now - self.unlinked_at? > IDLE_EXIT;
+        let may_have_work = matches!(self.departure(), Departure::Abrupt | Departure::Stuck)
+            && self.state.escrow != Escrow::Pending;
+        let had_queue = self.left_work || self.is_stuck() || now - self.unlinked_at? > IDLE_EXIT;
         Hold::new(self.pid, now, length, had_queue).filter(|_| may_have_work)
     }
 }

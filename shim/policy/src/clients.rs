@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use nix::unistd::Pid;
 
-use crate::client::{Client, Hold, LONGEST_EXIT};
+use crate::client::{Client, LONGEST_EXIT};
 use crate::event::{Action, ClientId, Note};
+use crate::hold::Hold;
 use crate::rules::Rules;
 use crate::tree::Tree;
 use crate::turn::Turn;
@@ -37,7 +38,18 @@ impl Clients {
         let beating = self.present.values().filter(|client| !client.is_stalled);
         let stalls = beating.filter_map(|client| client.stalls_at(rules.stall_timeout));
         let ends = self.present.values().filter_map(|client| client.ends_at(rules));
-        stalls.chain(ends).chain(self.holds.values().map(|hold| hold.until(workload_runs_on))).min()
+        let long_waits = self.present.values().filter_map(|client| client.long_wait_at(rules));
+        let holds = self.holds.values().map(|hold| hold.until(workload_runs_on));
+        stalls.chain(ends).chain(long_waits).chain(holds).min()
+    }
+
+    pub fn notice_long_waits(&mut self, turn: &mut Turn) {
+        for client in self.present.values_mut() {
+            if client.long_wait_at(turn.rules).is_some_and(|time| time <= turn.now) {
+                client.has_waited_long = true;
+                turn.note(Note::LongWait { pid: client.pid, is_waiting: true });
+            }
+        }
     }
 
     pub fn notice_stalls(&mut self, turn: &mut Turn) {

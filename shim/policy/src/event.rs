@@ -173,6 +173,13 @@ pub enum Note {
         obstacle: Obstacle,
     },
     Frozen(Pid),
+    /// Whether the client will be stuck if it ends now.
+    LongWait {
+        pid: Pid,
+        is_waiting: bool,
+    },
+    /// The client is ending with work that its drain saw running.
+    Stuck(Pid),
     /// The deadline came with these clients not known to be quiet.
     Deadline {
         unsafe_clients: Vec<Pid>,

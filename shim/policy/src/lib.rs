@@ -9,6 +9,7 @@ mod clients;
 mod event;
 mod findings;
 mod freezer;
+mod hold;
 mod machine;
 mod rules;
 mod snapshot;
@@ -16,6 +17,7 @@ mod stopping;
 #[cfg(test)]
 mod tests;
 mod timeline;
+mod together;
 mod tree;
 mod turn;
 mod workload;

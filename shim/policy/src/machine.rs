@@ -75,7 +75,7 @@ impl Machine {
     /// When to send [`Event::Tick`] at the latest. With no client and no stop, never.
     pub fn next_wake(&self, now: Instant) -> Option<Instant> {
         let due = self.workload()?.next_wake(&self.rules, self.is_running());
-        let step = self.stopping().and_then(|stopping| stopping.timeline.next_step(now));
+        let step = self.stopping().and_then(|stopping| stopping.next_wake(now));
         let scan = self.wants_scan(now).then(|| now + SCAN_INTERVAL);
         [due, step, scan].into_iter().flatten().min()
     }

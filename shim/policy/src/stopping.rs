@@ -7,11 +7,12 @@ use mps_shim_console::exit::Exit;
 use mps_shim_protocol::{DISMISSAL, Departure, Order};
 use nix::unistd::Pid;
 
-use crate::client::{LONGEST_EXIT, Step};
+use crate::client::{Client, LONGEST_EXIT, Step};
 use crate::event::{Action, Cause, Event, Note};
 use crate::freezer::Freezer;
 use crate::rules::{OnFault, Rules};
 use crate::timeline::Timeline;
+use crate::together::Together;
 use crate::tree::{Origin, Tree};
 use crate::turn::Turn;
 use crate::workload::{Main, Workload};
@@ -30,6 +31,7 @@ pub struct Stopping {
     daemons: Option<BTreeSet<Pid>>,
     asked: BTreeSet<Pid>,
     freezer: Freezer,
+    together: Together,
     last_saw_client: Option<Instant>,
     is_overdue: bool,
 }
@@ -40,8 +42,24 @@ impl Stopping {
         if let Some(pid) = workload.resident_probe {
             turn.signal(pid, DISMISSAL);
         }
-        let (tree, daemons, asked, freezer, last_saw_client, is_overdue) = Default::default();
-        Self { workload, timeline, tree, daemons, asked, freezer, last_saw_client, is_overdue }
+        let (tree, daemons, asked, freezer, together, last_saw_client, is_overdue) =
+            Default::default();
+        Self {
+            workload,
+            timeline,
+            tree,
+            daemons,
+            asked,
+            freezer,
+            together,
+            last_saw_client,
+            is_overdue,
+        }
+    }
+
+    pub fn next_wake(&self, now: Instant) -> Option<Instant> {
+        let next_turn = self.together.next_turn_at.filter(|&time| time > now);
+        self.timeline.next_step(now).into_iter().chain(next_turn).min()
     }
 
     pub fn apply(&mut self, event: Event, turn: &mut Turn) {
@@ -70,6 +88,7 @@ impl Stopping {
         let has_no_process = main.pid().is_none() && self.tree.as_ref().is_some_and(Tree::is_empty);
         let succeeded = *main == Main::Ended(Exit::SUCCESS) && has_no_process;
         clients.notice_stalls(turn);
+        clients.notice_long_waits(turn);
         clients.release_holds(|hold| is_overdue || now >= hold.until(succeeded), turn);
         if has_no_process && clients.present.is_empty() && clients.agentless.is_empty() {
             return clients.holds.is_empty().then(|| self.exit());
@@ -92,6 +111,9 @@ impl Stopping {
                 turn.act(Action::KillAll);
             }
         }
+        let Workload { clients, resident_probe, .. } = &mut self.workload;
+        let clients = clients.linked().filter(|(_, client)| Some(client.pid) != *resident_probe);
+        self.together.advance(clients, self.timeline.deadline, turn);
         None
     }
 
@@ -152,8 +174,12 @@ impl Stopping {
         let Some(tree) = &self.tree else { return };
         let clients_have_gone = self.clients_have_gone(turn.now);
         let probe = self.workload.resident_probe;
-        let tops =
-            tree.processes.iter().filter(|(pid, top)| top.parent.is_none() && Some(**pid) != probe);
+        // A client that has caught the signal may wait for its children, so they count as orphans.
+        let is_dying = |pid| self.workload.clients.any(|it| it.pid == pid && it.is_signalled);
+        let tops = tree
+            .processes
+            .iter()
+            .filter(|(pid, top)| top.parent.is_none_or(is_dying) && Some(**pid) != probe);
         let daemons = self.daemons.get_or_insert_with(|| tops.clone().map(|top| *top.0).collect());
         let is_late = turn.now >= self.timeline.drain_at;
         if (is_arming || self.freezer.is_settling(tree, ARMING, turn.now)) && !is_late {
@@ -164,7 +190,8 @@ impl Stopping {
         let leads_to_a_client: BTreeSet<_> =
             users.iter().flat_map(|&user| tree.lineage(user)).collect();
         let others = tops.filter(|(pid, top)| {
-            let may_be_needed = main.is_some() && !is_late && daemons.contains(pid);
+            let may_be_needed =
+                main.is_some_and(|it| !is_dying(it)) && !is_late && daemons.contains(pid);
             top.origin != Origin::Workload
                 || !may_be_needed && (clients_have_gone || leads_to_a_client.contains(pid))
         });
@@ -187,16 +214,17 @@ impl Stopping {
 
     fn freeze(&mut self, turn: &mut Turn) {
         let Some(tree) = &self.tree else { return };
-        let mut stuck = self.workload.without_agent(tree);
+        let mut undrainable = self.workload.without_agent(tree);
         let clients = &mut self.workload.clients;
-        for (_, client) in clients.linked().filter(|(_, client)| client.step == Step::Stuck) {
-            client.step = Step::Frozen;
-            stuck.insert(client.pid);
+        for (_, client) in clients.linked().filter(|(_, client)| client.step == Step::Undrainable) {
+            client.freeze(turn);
+            undrainable.insert(client.pid);
         }
-        for pid in stuck {
+        for pid in undrainable {
             // An ancestor that is draining is spared, since its own threads are parked already.
-            let is_draining = |pid| clients.any(|client| client.pid == pid && client.is_draining());
-            let ancestors = tree.lineage(pid).skip(1).filter(|&pid| !is_draining(pid));
+            let is_parked = |it: &Client| it.is_draining() || it.quiet_since().is_some();
+            let is_spared = |pid| clients.any(|client| client.pid == pid && is_parked(client));
+            let ancestors = tree.lineage(pid).skip(1).filter(|&pid| !is_spared(pid));
             self.freezer.freeze(pid, &ancestors.collect::<Vec<_>>(), turn);
         }
     }
@@ -204,7 +232,6 @@ impl Stopping {
     fn kill(&mut self, turn: &mut Turn) -> Option<Exit> {
         let mut unsafe_clients = self.without_agent();
         let Workload { clients, resident_probe, .. } = &mut self.workload;
-        turn.act(Action::KillAll);
         for (_, client) in clients.linked().filter(|(_, client)| client.step != Step::Killed) {
             // It may be the orphan of a guest, and so no longer in the tree.
             client.kill(turn);
@@ -213,6 +240,7 @@ impl Stopping {
                 unsafe_clients.insert(client.pid);
             }
         }
+        turn.act(Action::KillAll);
         if !std::mem::replace(&mut self.is_overdue, true) {
             turn.note(Note::Deadline { unsafe_clients: unsafe_clients.into_iter().collect() });
         }

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::Exit;
-use mps_shim_protocol::{Code, Report};
+use mps_shim_protocol::{Code, Order, Report};
 use nix::unistd::Pid;
 
 use crate::agentless::Agentless;
 use crate::client::{Client, Step};
 use crate::clients::Clients;
-use crate::event::{Action, Cause, Event, Note};
+use crate::event::{Action, Cause, ClientId, Event, Note};
 use crate::rules::{OnFault, Rules};
 use crate::tree::Tree;
 use crate::turn::Turn;
@@ -124,7 +124,10 @@ impl Workload {
                 self.agentless.inspect_by(turn.now)
             }
             Event::Unlinked { client } => {
-                self.clients.present.get_mut(&client)?.unlinked_at = Some(turn.now)
+                self.clients.present.get_mut(&client)?.unlink(turn);
+                if !is_stopping {
+                    self.arm_peers_of(client, turn);
+                }
             }
             Event::LeftWork { client } => self.clients.present.get_mut(&client)?.left_work = true,
             Event::Held { client, pid } => drop(self.clients.agentless.insert(client, pid)),
@@ -141,11 +144,32 @@ impl Workload {
         None
     }
 
+    /// When one rank of a job has gone, its launcher sends SIGTERM to the others, whose kernels may
+    /// be waiting for it. Unarmed, they would die before anything had seen that they are stuck.
+    fn arm_peers_of(&mut self, gone: ClientId, turn: &mut Turn) {
+        let probe = self.resident_probe;
+        let is_rank = |it: &Client| !it.state.gpus.is_empty() && Some(it.pid) != probe;
+        if is_rank(&self.clients.present[&gone]) {
+            for (client, _) in self.clients.linked().filter(|(_, it)| is_rank(it) && it.runs_on()) {
+                turn.act(Action::Tell { client, order: Order::Arm { signal: libc::SIGTERM } });
+            }
+        }
+    }
+
     /// What the passing of time calls for while no stop is under way.
     pub fn advance(&mut self, turn: &mut Turn) {
         let now = turn.now;
         self.end_poisoned_clients(turn.rules.fault_grace, turn);
         self.clients.notice_stalls(turn);
+        self.clients.notice_long_waits(turn);
+        // While the tenant runs on, a client that is leaving waits for no other.
+        for (id, client) in self.clients.linked() {
+            if client.quiet_since().is_some() {
+                client.dismiss(id, turn);
+            } else if client.is_signalled && client.is_draining() && client.has_waited_long {
+                client.kill(turn);
+            }
+        }
         self.clients.release_holds(|hold| now >= hold.until(true), turn);
     }
 

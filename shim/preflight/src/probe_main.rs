@@ -9,8 +9,7 @@ use std::{env, fs, thread};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_probe::{BeatKernel, Context, Device, Driver, Error, is_loaded};
-use mps_shim_protocol::DISMISSAL;
-use mps_shim_protocol::{Code, DeviceNode, INJECTION_VARIABLE};
+use mps_shim_protocol::{Code, DISMISSAL, DeviceNode, INJECTION_VARIABLE, PROBE_NAME};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, raise};
 
@@ -34,7 +33,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    prctl::set_name(c"mps-shim-probe")?;
+    prctl::set_name(PROBE_NAME)?;
     let attaching = end_when_dismissed(if args.resident { STEP_GRACE } else { ORPHAN_GRACE })?;
     if args.resident {
         return reside(attaching);

@@ -36,6 +36,12 @@ pub enum Notice {
         client: u64,
         code: Code,
     },
+    /// Whether that client is stuck if it ends now. This comes ahead of its departure, since the whole
+    /// container may be killed first.
+    Stuck {
+        client: u64,
+        is_stuck: bool,
+    },
     Departed {
         client: u64,
         how: Departure,
@@ -71,6 +77,10 @@ pub struct Hello {
 #[serde(rename_all = "snake_case")]
 pub enum Directive {
     Admission(Admission),
+    /// The daemon has that client's descriptors, and will hold its memory if it ends up stuck.
+    Covered {
+        client: u64,
+    },
     /// After a fault, to each tenant of that server.
     Blame(Blame),
     /// Stop as for `mps-shim stop`. The reason reads on from "stopping: ".

@@ -11,6 +11,8 @@ mod message;
 pub mod operator;
 pub mod status;
 
+use std::ffi::CStr;
+
 pub use code::Code;
 pub use departure::Departure;
 pub use frame::{FrameError, MAX_FRAME, decode, encode};
@@ -25,6 +27,8 @@ pub const NEXT_INJECTION_VARIABLE: &str = "MPS_SHIM_NEXT_INJECTION";
 /// `SOCKET:KEY`: the supervisor's abstract socket, and the key by which it proves itself there.
 pub const LINK_VARIABLE: &str = "MPS_SHIM_LINK";
 pub const MEMORY_LIMIT_VARIABLE: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
+/// The process name of `mps-shim probe`, which is no tenant's client.
+pub const PROBE_NAME: &CStr = c"mps-shim-probe";
 /// Ends the resident probe as soon as it has attached. It queues nothing but heartbeats.
 pub const DISMISSAL: i32 = libc::SIGUSR1;
 

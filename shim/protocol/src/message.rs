@@ -25,10 +25,16 @@ pub enum Order {
     AwaitAdmission,
     /// The answer to a destination: go on into `cuInit`, with this directory if one is given.
     Proceed { pipe_directory: Option<OsString> },
-    /// This signal is coming: if it would kill the process outright, drain first.
+    /// This signal may come within [`Timing::stop`]. If it would kill the process, drain first.
     Arm { signal: i32 },
     /// Park the process for good and wait for its GPU work.
     Drain,
+    /// To a quiet process: let its threads run for this long, and then drain it again.
+    TakeTurn { length: Duration },
+    /// To a quiet process: die now, of the signal that began the drain.
+    Leave,
+    /// To a process that still runs: answer [`Report::Idle`] if it has no work on the GPU.
+    ReportIfIdle,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,12 +68,20 @@ pub enum Report {
     /// Something that the agent cannot do here, short of leaving the process unprotected.
     Limitation(String),
     Armed,
+    /// The signal that it was armed for has come, and it has begun to drain.
+    Signalled,
     /// Every thread is parked, and only the GPU's queue is left to wait for.
     Parked,
-    /// Parked, with no work on the GPU.
+    /// A drain or an exit has found work running on the GPU, or has seen that work end.
+    Work {
+        is_running: bool,
+    },
+    /// Parked, with no work on the GPU. It stays so until its next order.
     Quiet {
         parkings: u32,
     },
+    /// Not parked, and with no work on the GPU just now.
+    Idle,
     CannotDrain(Obstacle),
     /// The process is about to exit, or to die of the signal that it was armed for.
     Leaving {

@@ -8,7 +8,7 @@ use std::{fs, io};
 use mps_shim_linux::procfs::{self, Stat};
 use mps_shim_policy::SignalSet;
 use mps_shim_preflight::PIPE_VARIABLE;
-use mps_shim_protocol::{Destination, DeviceNode};
+use mps_shim_protocol::{Destination, DeviceNode, PROBE_NAME};
 
 const COMMAND_CHARACTERS: usize = 200;
 const DEFAULT_PIPE_DIRECTORIES: [&[u8]; 2] = [b"/tmp/nvidia-mps", b"/run/nvidia-mps"];
@@ -32,9 +32,11 @@ impl Entry {
         line.trim_end_matches('\0').replace('\0', " ").chars().take(COMMAND_CHARACTERS).collect()
     }
 
-    /// A bare fork has only inherited its parent's descriptors, and can queue nothing.
+    /// A bare fork has only inherited its parent's descriptors, and can queue nothing. A probe,
+    /// such as that of `doctor`, runs only an empty kernel.
     pub fn uses_gpu(self, stat: &Stat) -> bool {
         !stat.is_bare_fork
+            && stat.name.as_bytes() != PROBE_NAME.to_bytes()
             && match self.uvm_descriptors() {
                 Ok(Some(uvm)) => !uvm.is_empty(),
                 Ok(None) | Err(_) => self.may_have_driver_threads(),

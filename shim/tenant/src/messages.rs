@@ -10,6 +10,8 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use tracing::{debug, error, info, warn};
 
+const STUCK: &str = "its GPU work did not end, and may be waiting for a rank that has gone";
+
 pub fn timeline(rules: &Rules) {
     let stop_on: Vec<_> = rules.stop_on.iter().map(|&signal| signal_name(signal)).collect();
     info!(
@@ -39,7 +41,7 @@ pub fn from_daemon(directive: &Directive) {
         Directive::ServerEnding { reason } => {
             warn!(reason, "this tenant loses its MPS server; no tenant faulted the GPU")
         }
-        Directive::Admission(_) | Directive::Stop { .. } => {}
+        Directive::Admission(_) | Directive::Covered { .. } | Directive::Stop { .. } => {}
     }
 }
 
@@ -72,7 +74,8 @@ pub fn may_not_signal(pid: Pid, signal: i32) {
     );
 }
 
-pub fn write(note: Note) {
+/// `is_covered` tells whether the host's daemon will hold a client's memory if it is stuck.
+pub fn write(note: Note, is_covered: impl Fn(Pid) -> bool) {
     match note {
         Note::Attached { pid, command } => info!(pid = pid.as_raw(), command, "client attached"),
         Note::Unprotected { pid, reason } => {
@@ -136,6 +139,19 @@ pub fn write(note: Note) {
             warn!(pid = pid.as_raw(), "client cannot be drained: {obstacle}")
         }
         Note::Frozen(pid) => warn!(pid = pid.as_raw(), "client frozen, so that its queue runs dry"),
+        Note::LongWait { pid, is_waiting: true } => {
+            info!(pid = pid.as_raw(), "client is still waiting for its GPU work")
+        }
+        Note::LongWait { .. } => {}
+        Note::Stuck(pid) if is_covered(pid) => error!(
+            pid = pid.as_raw(),
+            "client is stuck: {STUCK}. The host's daemon holds its memory; see mps-shim ps there"
+        ),
+        Note::Stuck(pid) => error!(
+            pid = pid.as_raw(),
+            "the stop was unsafe, and neighbours may fault: client is stuck: {STUCK}. No daemon holds its memory; run \
+             mps-shim daemon on the host, or raise --drain-timeout if its queue is only long"
+        ),
         Note::Deadline { unsafe_clients } if unsafe_clients.is_empty() => {
             warn!("the stop timeout has run out; killing what is left")
         }

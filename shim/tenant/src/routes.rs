@@ -12,6 +12,7 @@ use mps_shim_policy::Note;
 use mps_shim_preflight::{PIPE_VARIABLE, PipeDirectory, hides_all_gpus};
 use mps_shim_protocol::host::Hello;
 use mps_shim_protocol::{Destination, LONGEST_PIPE_DIRECTORY};
+use nix::unistd::Pid;
 
 use crate::input::Inputs;
 use crate::registration::Registration;
@@ -84,6 +85,11 @@ impl Routes {
     /// An admission lasts for one run of the workload.
     pub fn withdraw_from_others(&self) {
         self.others.borrow().iter().for_each(Registration::withdraw);
+    }
+
+    /// Whether a daemon has said that it will hold this client's memory if it is stuck.
+    pub fn is_covered(&self, pid: Pid) -> bool {
+        [&self.own].into_iter().chain(&*self.others.borrow()).any(|it| it.is_covered(pid))
     }
 
     pub fn pass_on(&self, note: &Note) {

@@ -114,7 +114,7 @@ impl Supervisor {
                 Action::Log(note) => {
                     notify::pass_upward(&note, &self.tenant);
                     self.tenant.routes.pass_on(&note);
-                    messages::write(note);
+                    messages::write(note, |pid| self.tenant.routes.is_covered(pid));
                 }
                 Action::Restart { after } => {
                     messages::restarting(after);

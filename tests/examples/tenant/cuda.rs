@@ -14,6 +14,8 @@ use mps_shim_protocol::Code;
 const SPIN: &str = concat!(include_str!("../../../probe/src/spin.ptx"), "\0");
 const ASSERT: &str = concat!(include_str!("assert.ptx"), "\0");
 const CRUNCH: &str = concat!(include_str!("crunch.ptx"), "\0");
+const MEET: &str = concat!(include_str!("meet.ptx"), "\0");
+const LAZY_PEER_ACCESS: u32 = 1;
 const NON_BLOCKING: u32 = 1;
 const BLOCKING_SYNC_WITHOUT_TIMING: u32 = 1 | 2;
 const GLOBAL_CAPTURE: u32 = 0;
@@ -62,6 +64,10 @@ pub struct Work {
 
 #[derive(Clone, Copy)]
 pub struct Event(Handle);
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
 
 impl Work {
     pub fn in_primary_context(device: i32) -> Result<Self> {
@@ -116,6 +122,36 @@ impl Work {
         Ok(move || {
             self.launch_grid(function, (2048, 256), [&raw const target, &raw const rounds].as_ptr())
         })
+    }
+
+    /// Gives what launches, for a round, a kernel that waits for the other ranks' kernels of that round.
+    pub fn meeter(self, words: u64, rank: u64, ranks: u64) -> Result<impl Fn(u64) -> Result<()>> {
+        self.enter()?;
+        let function = load(MEET, c"mps_shim_meet")?;
+        Ok(move |round| {
+            self.launch(function, [&words, &rank, &ranks, &round].map(ptr::from_ref).as_ptr())
+        })
+    }
+
+    /// New memory, set to zero, that other processes can map.
+    pub fn export(self, bytes: usize) -> Result<(u64, IpcHandle)> {
+        self.enter()?;
+        let (address, mut handle) = (make!(cuMemAlloc_v2(bytes => usize))?, IpcHandle([0; 64]));
+        call!(cuMemsetD8_v2(address => usize, 0 => u8, bytes => usize))?;
+        call!(cuCtxSynchronize())?;
+        call!(cuIpcGetMemHandle(&mut handle => *mut IpcHandle, address => usize))?;
+        Ok((address as u64, handle))
+    }
+
+    pub fn import(self, handle: IpcHandle) -> Result<u64> {
+        self.enter()?;
+        make!(cuIpcOpenMemHandle_v2(handle => IpcHandle, LAZY_PEER_ACCESS => u32))
+            .map(|it| it as u64)
+    }
+
+    pub fn read(self, address: u64) -> Result<u64> {
+        self.enter()?;
+        make!(cuMemcpyDtoH_v2(address => u64, 8 => usize)).map(|word| word as u64)
     }
 
     fn launch(self, function: Handle, parameters: *const *const u64) -> Result<()> {

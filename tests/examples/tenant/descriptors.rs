@@ -1,10 +1,10 @@
 //! Steps that meddle with the process's descriptors.
 #![allow(unsafe_code)]
 
-use std::io::IoSlice;
+use std::io::{IoSlice, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixDatagram;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::{fs, mem, process};
 
 use mps_shim_protocol::DeviceNode;
@@ -36,13 +36,35 @@ pub fn close_foreign() -> Outcome {
     Ok(())
 }
 
-/// Sends the UVM descriptors to the datagram socket at `path`, or with no path to one of our own.
-pub fn escrow(path: &str) -> Outcome {
+fn uvm_descriptors() -> Outcome<Vec<RawFd>> {
     let mut files = beyond_stdio()?;
     files.retain(|number| {
         let target = fs::read_link(format!("/proc/self/fd/{number}")).unwrap_or_default();
         DeviceNode::of(target.as_os_str().as_bytes()) == Some(DeviceNode::Uvm)
     });
+    Ok(files)
+}
+
+/// Has the witness at `path` keep this process's memory mapped for over a second past its death.
+pub fn ask_to_be_held(path: &str) -> Outcome {
+    let (mut link, files) = (UnixStream::connect(path)?, uvm_descriptors()?);
+    let request = [IoSlice::new(br#"{"request":"hold","name":"tenant","queue":0.3}"#)];
+    let rights = [ControlMessage::ScmRights(&files)];
+    socket::sendmsg::<()>(link.as_raw_fd(), &request, &rights, MsgFlags::empty(), None)?;
+    let mut answer = [0; 256];
+    let length = link.read(&mut answer)?;
+    if !answer.starts_with(br#"{"Ok""#) {
+        return Err(format!("not held: {}", String::from_utf8_lossy(&answer[..length])).into());
+    }
+    // Its end tells the witness of this process's death.
+    mem::forget(link);
+    say!("held");
+    Ok(())
+}
+
+/// Sends the UVM descriptors to the datagram socket at `path`, or with no path to one of our own.
+pub fn escrow(path: &str) -> Outcome {
+    let files = uvm_descriptors()?;
     let (sender, receiver) = UnixDatagram::pair()?;
     mem::forget(receiver);
     let address = (!path.is_empty()).then(|| UnixAddr::new(path)).transpose()?;

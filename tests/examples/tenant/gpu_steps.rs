@@ -6,7 +6,7 @@ use std::time::Duration;
 use mps_shim_probe::{Device, Driver};
 
 use crate::cuda::Work;
-use crate::{Outcome, loops, measures, parse, say};
+use crate::{Outcome, loops, measures, parse, ranks, say};
 
 /// `40x5`: forty kernels of five milliseconds.
 #[derive(Clone, Copy)]
@@ -81,6 +81,9 @@ impl Tenant {
             }
             "stand" => loops::stand(&self.works()?, parse(value)?, false)?,
             "stand-with-callbacks" => loops::stand(&self.works()?, parse(value)?, true)?,
+            "rank" => ranks::run(self.works()?[0], value, true)?,
+            "rank-without-sync" => ranks::run(self.works()?[0], value, false)?,
+            "host-ranks" => ranks::host(self.works()?[0])?,
             "launch-loop" => loops::launch(self.works()?[0])?,
             "neighbour" => loops::neighbour(&self.works()?, value == "until-eof")?,
             "swallow" => loops::swallow(self.works()?[0]),

@@ -4,10 +4,12 @@
 mod cuda;
 mod descriptors;
 mod gpu_steps;
+mod handlers;
 mod loops;
 mod measures;
 mod mishaps;
 mod process_steps;
+mod ranks;
 mod stale_handles;
 
 use std::cell::Cell;

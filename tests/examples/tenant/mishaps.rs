@@ -18,9 +18,15 @@ pub fn run(tenant: &Tenant, name: &str, value: &str) -> Outcome<bool> {
     match name {
         "clone" => clone((!value.is_empty()).then(|| parse(value)).transpose()?)?,
         "use-up-fds" => {
-            setrlimit(Resource::RLIMIT_NOFILE, 512, 512)?;
+            let limit = if value.is_empty() { 512 } else { parse(value)? };
+            setrlimit(Resource::RLIMIT_NOFILE, limit, limit)?;
             while File::open("/dev/null").map(mem::forget).is_ok() {}
             say!("no descriptor is free");
+        }
+        "as-driver-thread" => {
+            let (mut tenant, step) = (tenant.clone(), value.to_owned());
+            let thread = std::thread::Builder::new().name("cuda-EvtHandlr".into());
+            thread.spawn(move || crate::run(&mut tenant, &step))?;
         }
         "lookalike" => lookalike(tenant.clone(), value.into())?,
         _ => return Ok(false),

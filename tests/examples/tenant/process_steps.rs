@@ -14,7 +14,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, ForkResult, Gid, Uid};
 use signal_hook::low_level::pipe;
 
-use crate::{Outcome, descriptors, parse, rest, say};
+use crate::{Outcome, descriptors, handlers, parse, rest, say};
 
 /// Handled signals that no `await-signal` has taken yet.
 static HANDLED: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
@@ -49,6 +49,9 @@ pub fn run(name: &str, value: &str) -> Outcome<bool> {
             say!("ignoring {value}");
         }
         "handle" => handle(value)?,
+        "reraise" => handlers::reraise(signal_named(value)?)?,
+        "chain" => handlers::chain(signal_named(value)?)?,
+        "witness" => descriptors::ask_to_be_held(value)?,
         "await-signal" => {
             *HANDLED.1.wait_while(HANDLED.0.lock()?, |count| *count == 0)? -= 1;
         }

@@ -6,6 +6,7 @@ pub mod code;
 pub mod device_files;
 pub mod limits;
 pub mod machine;
+pub mod meeting;
 pub mod page;
 pub mod protocol;
 pub mod registry;

@@ -18,6 +18,7 @@ use nix::sys::time::TimeSpec;
 use crate::clock::{self, Nanos};
 use crate::code::{self, Code};
 use crate::machine::{Gpu, MAX_GPUS};
+use crate::meeting::Meeting;
 
 const SIZE: NonZeroUsize = NonZeroUsize::new(size_of::<Page>()).unwrap();
 
@@ -33,12 +34,26 @@ pub struct Work {
     fault: AtomicU32,
     last_start: AtomicU64,
     end: AtomicU64,
+    /// The fields of the last [`Meeting`] that it has launched.
+    meeting: [AtomicU64; 3],
 }
 
 impl Work {
     pub fn add_kernel(&self, start: Nanos, end: Nanos) {
         self.last_start.fetch_max(start, SeqCst);
         self.end.fetch_max(end, SeqCst);
+    }
+
+    pub fn add_meeting(&self, Meeting { offset, ranks, round }: Meeting) {
+        self.meeting
+            .iter()
+            .zip([offset, ranks, round])
+            .for_each(|(word, it)| word.store(it, SeqCst));
+    }
+
+    pub fn last_meeting(&self) -> Meeting {
+        let [offset, ranks, round] = self.meeting.each_ref().map(|word| word.load(SeqCst));
+        Meeting { offset, ranks, round }
     }
 
     pub fn last_start(&self) -> Nanos {
@@ -65,6 +80,7 @@ impl Work {
         if self.fault.swap(0, SeqCst) != 0 {
             self.last_start.store(0, SeqCst);
             self.end.store(0, SeqCst);
+            self.add_meeting(Meeting::default());
         }
     }
 }

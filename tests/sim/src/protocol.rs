@@ -60,6 +60,8 @@ pub enum Request {
     CloseContext {
         id: usize,
     },
+    /// Comes with the shared memory in which the client's kernels meet their peers'.
+    Meets,
     IllegalAccess {
         gpu: Gpu,
         at: Nanos,

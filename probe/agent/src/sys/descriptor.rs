@@ -48,7 +48,7 @@ impl GuardedSocket {
 }
 
 /// One above the highest number that a new descriptor can have.
-pub fn limit() -> RawFd {
+fn limit() -> RawFd {
     let soft = getrlimit(Resource::RLIMIT_NOFILE).ok().and_then(|(soft, _)| soft.try_into().ok());
     soft.unwrap_or(RawFd::MAX)
 }
@@ -86,11 +86,14 @@ pub fn is_packet_socket_to(number: RawFd, ending: &[u8]) -> bool {
 }
 
 /// Points `number` at `stand_in`, unless the workload has marked it to be inherited across `exec`.
-pub fn replace(number: RawFd, stand_in: &OwnedFd) {
-    // SAFETY: the number stays open, so whoever owns it can still close it.
+/// Where that fails, as above a lowered limit on open files, it is closed. Only for a forked child.
+pub fn replace(number: RawFd, stand_in: Option<&OwnedFd>) {
+    // SAFETY: the number is the driver's, and a forked child cannot use the driver.
     unsafe {
-        if libc::fcntl(number, libc::F_GETFD) == libc::FD_CLOEXEC {
-            libc::dup3(stand_in.as_raw_fd(), number, libc::O_CLOEXEC);
+        if libc::fcntl(number, libc::F_GETFD) == libc::FD_CLOEXEC
+            && stand_in.is_none_or(|it| libc::dup3(it.as_raw_fd(), number, libc::O_CLOEXEC) < 0)
+        {
+            libc::close(number);
         }
     }
 }

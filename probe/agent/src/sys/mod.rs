@@ -8,4 +8,5 @@ pub mod environment;
 pub mod futex;
 pub mod hooks;
 pub mod origin;
+pub mod rehearsal;
 pub mod signal;

@@ -57,6 +57,10 @@ pub fn driver_started_this_thread() -> bool {
     ORIGIN.get().is_some_and(|(code, index)| code.contains(&descriptor_word(*index)))
 }
 
+pub fn can_tell_driver_threads() -> bool {
+    ORIGIN.get().is_some()
+}
+
 fn descriptor_word(index: usize) -> usize {
     // SAFETY: in glibc this is the address of the thread's descriptor, which is aligned, longer
     // than `SEARCHED_WORDS`, and lives as long as the thread.

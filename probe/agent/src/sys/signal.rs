@@ -1,6 +1,7 @@
 //! Signal handlers by number, since nix knows no real-time signals.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::{mem, ptr};
 
 use nix::sys::signal::SigSet;
@@ -10,6 +11,13 @@ pub type Handler = extern "C" fn(c_int);
 
 pub fn has_default_action(signal: c_int) -> bool {
     action(signal).is_some_and(|action| action.sa_sigaction == libc::SIG_DFL)
+}
+
+/// Whether its handler is one that the first delivery removes.
+pub fn has_one_shot_handler(signal: c_int) -> bool {
+    action(signal).is_some_and(|action| {
+        action.sa_flags & libc::SA_RESETHAND != 0 && action.sa_sigaction != libc::SIG_IGN
+    })
 }
 
 pub fn is_handled_by(signal: c_int, handler: Handler) -> bool {
@@ -32,14 +40,47 @@ pub fn send_to_thread(thread: i32, signal: c_int) {
 /// Ends the process as if the signal had never been caught.
 pub fn die_of(signal: c_int) -> ! {
     restore_default(signal);
+    raise_here(signal);
+    // The init of a pid namespace cannot signal itself to death.
+    // SAFETY: takes no pointer.
+    unsafe { libc::_exit(128 + signal) }
+}
+
+/// Delivers the signal to this thread, even if the thread has it blocked.
+pub fn raise_here(signal: c_int) {
     let mut only = *SigSet::empty().as_ref();
     // SAFETY: the set is a live, initialized local.
     unsafe {
         libc::sigaddset(&mut only, signal);
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, ptr::null_mut());
         libc::raise(signal);
-        // The init of a pid namespace cannot signal itself to death.
-        libc::_exit(128 + signal)
+    }
+}
+
+/// A signal's handler and flags, kept where a signal handler or a forked child can read them.
+pub struct SavedAction {
+    handler: AtomicUsize,
+    flags: AtomicI32,
+}
+
+impl SavedAction {
+    pub const fn new() -> Self {
+        Self { handler: AtomicUsize::new(libc::SIG_DFL), flags: AtomicI32::new(0) }
+    }
+
+    pub fn save(&self, signal: c_int) {
+        if let Some(action) = action(signal) {
+            self.handler.store(action.sa_sigaction, SeqCst);
+            self.flags.store(action.sa_flags, SeqCst);
+        }
+    }
+
+    pub fn is_in_force(&self, signal: c_int) -> bool {
+        action(signal).is_some_and(|action| action.sa_sigaction == self.handler.load(SeqCst))
+    }
+
+    pub fn restore(&self, signal: c_int) {
+        install(signal, self.handler.load(SeqCst), self.flags.load(SeqCst), SigSet::empty());
     }
 }
 
@@ -55,13 +96,16 @@ fn set_action(signal: c_int, handler: libc::sighandler_t) {
     // Go needs SA_ONSTACK, and sets it on its SIGURG handler. Elsewhere the alternate stack may be
     // too small, or gone: Rust's `exit` unmaps the main thread's.
     let on_stack = action(libc::SIGURG).map_or(0, |action| action.sa_flags & libc::SA_ONSTACK);
-    // SAFETY: as in `action`; the handler is the default or a `Handler`, which stays mapped.
+    // The full mask keeps the workload's own handlers off a parked thread.
+    install(signal, handler, libc::SA_RESTART | on_stack, SigSet::all());
+}
+
+fn install(signal: c_int, handler: libc::sighandler_t, flags: c_int, mask: SigSet) {
+    // SAFETY: as in `action`. The handler is the default, a `Handler`, or one that the program had
+    // installed with these same flags.
     unsafe {
         let mut new: libc::sigaction = mem::zeroed();
-        new.sa_sigaction = handler;
-        new.sa_flags = libc::SA_RESTART | on_stack;
-        // Keeps the workload's own handlers off a parked thread.
-        new.sa_mask = *SigSet::all().as_ref();
+        (new.sa_sigaction, new.sa_flags, new.sa_mask) = (handler, flags, *mask.as_ref());
         libc::sigaction(signal, &new, ptr::null_mut());
     }
 }

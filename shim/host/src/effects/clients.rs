@@ -140,7 +140,16 @@ impl Host {
         process.kill().inspect_err(refused).ok().map(|()| Event::Evicted(client))
     }
 
+    pub(super) fn with_descriptors<T>(
+        &self,
+        client: ClientId,
+        task: impl FnOnce(&[OwnedFd]) -> T,
+    ) -> Option<T> {
+        self.clients.borrow().get(&client).map(|followed| task(&followed.descriptors.0))
+    }
+
     pub(super) fn release(&self, client: ClientId) {
+        self.end_keeper(client);
         self.clients.borrow_mut().remove(&client).inspect(|followed| followed.watcher.abort());
     }
 }

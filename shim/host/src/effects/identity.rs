@@ -7,12 +7,12 @@ use std::{fs, iter};
 use mps_shim_linux::docker;
 use mps_shim_linux::process::Process;
 use mps_shim_linux::procfs::{self, Stat};
+use mps_shim_protocol::PROBE_NAME;
 use nix::time::{ClockId, clock_gettime};
 
 use crate::machine::{Identity, Time, tenant_name};
 
 /// The name that a probe gives itself, in every release.
-const PROBE: &str = "mps-shim-probe";
 const MOST_ANCESTORS: usize = 32;
 const ID_LENGTH: usize = 64;
 /// `/proc` counts in these on every architecture.
@@ -37,7 +37,7 @@ pub fn of(process: &Process, now: Time) -> Identity {
         born: now.saturating_sub(age.unwrap_or_default()),
         uid: procfs::numbers(&format!("/proc/{pid}/status"), "Uid:")
             .and_then(|it| it.first().copied()),
-        is_probe: command == PROBE,
+        is_probe: command.as_bytes() == PROBE_NAME.to_bytes(),
         command,
         ancestors,
         container_name: docker.service_or_name().and_then(tenant_name),

@@ -5,6 +5,7 @@ mod cards;
 mod clients;
 mod directory;
 mod identity;
+mod keepers;
 mod listeners;
 mod orders;
 pub mod orphans;
@@ -23,6 +24,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_linux::process::Process;
 use mps_shim_mps::gpus::Card;
 use mps_shim_mps::usage::Reader;
 use mps_shim_protocol::Gpu;
@@ -54,6 +56,7 @@ pub struct Host {
     store: RefCell<Store>,
     servers: RefCell<BTreeMap<ServerId, Running>>,
     clients: RefCell<BTreeMap<ClientId, Followed>>,
+    keepers: RefCell<BTreeMap<ClientId, Rc<Process>>>,
     shims: RefCell<BTreeMap<ShimId, Link>>,
     readers: RefCell<BTreeMap<Gpu, Reader>>,
     listeners: RefCell<BTreeMap<Callers, Listener>>,
@@ -89,6 +92,7 @@ impl Host {
             store: RefCell::default(),
             servers: RefCell::default(),
             clients: RefCell::default(),
+            keepers: RefCell::default(),
             shims: RefCell::default(),
             readers: RefCell::default(),
             listeners: RefCell::default(),
@@ -204,6 +208,12 @@ impl Host {
             Action::CopyUvmDescriptors(client) => self.copy_uvm_descriptors(client),
             Action::Examine(client) => events.extend(self.examine(client)),
             Action::Evict(client) => events.extend(self.evict(client)),
+            Action::StartKeeper { client, servers } => {
+                events.extend(self.start_keeper(client, &servers))
+            }
+            Action::FollowKeeper { client, keeper } => {
+                events.extend(self.follow_keeper(client, keeper))
+            }
             Action::Release(client) => self.release(client),
             Action::Tell(shim, directive) => self.tell(shim, &directive),
             Action::ReadCard(gpu) => self.read_card(gpu),

@@ -118,6 +118,10 @@ impl Host {
         failure.map(|cause| Event::LogUnwatched { server: id, cause: cause.desc().into() })
     }
 
+    pub(super) fn control_pid(&self, id: ServerId) -> Option<i32> {
+        self.servers.borrow().get(&id).map(|running| running.daemon.pid().as_raw())
+    }
+
     pub(super) fn has_unwatched_log(&self) -> bool {
         self.servers.borrow().values().any(|running| !running.is_watched)
     }

@@ -12,7 +12,7 @@ use mps_shim_protocol::host::{Directive, Hello, Notice};
 use mps_shim_protocol::operator::Order;
 
 use super::facts::{ClientId, Identity, Place, ServerId, ShimId};
-use super::stored::StoredServer;
+use super::stored::{Keeper, StoredServer};
 
 /// How a trial client fared.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,6 +98,11 @@ pub enum Event {
     },
     Ended(ClientId),
     Evicted(ClientId),
+    KeeperStarted {
+        client: ClientId,
+        keeper: Keeper,
+    },
+    KeeperEnded(ClientId),
 
     Registered {
         shim: ShimId,
@@ -170,7 +175,17 @@ pub enum Action {
     /// Report its exit status, which may be gone by the time that it has ended.
     Examine(ClientId),
     Evict(ClientId),
-    /// Close all that is kept of it.
+    /// Start a keeper with its descriptors, which lasts as long as these servers do.
+    StartKeeper {
+        client: ClientId,
+        servers: Vec<ServerId>,
+    },
+    /// Report the end of an earlier daemon's keeper.
+    FollowKeeper {
+        client: ClientId,
+        keeper: Keeper,
+    },
+    /// Close all that is kept of it, and end its keeper.
     Release(ClientId),
 
     Tell(ShimId, Directive),

@@ -11,8 +11,16 @@ use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::LONGEST_NAME;
 use mps_shim_protocol::status::host::{Restriction, qualified};
 
+use super::stored::StoredStuck;
+
 /// Since the Unix epoch, on a clock that never jumps.
 pub type Time = Duration;
+
+/// The time between the two, to the millisecond, as JSON gives it.
+pub fn seconds(from: Time, to: Time) -> f64 {
+    to.saturating_sub(from).as_millis() as f64 / 1000.0
+}
+
 /// A control daemon together with its MPS server.
 pub type ServerId = u32;
 
@@ -137,6 +145,8 @@ pub enum Sighting {
         pid: i32,
         started: Option<u64>,
     },
+    /// The last daemon held this dead client's memory.
+    RememberedStuck(StoredStuck),
     Attached(i32),
     ContextOpened(i32),
     /// The context that the client opened last is on this GPU.
@@ -158,7 +168,10 @@ pub enum Sighting {
 pub struct Occupancy {
     /// Of the attached clients.
     pub pids: Vec<i32>,
+    /// A hold that ends by itself.
     pub has_hold: bool,
+    /// A hold that lasts until the server has ended.
+    pub has_stuck_hold: bool,
     /// An attached client that is no probe.
     pub has_tenant: bool,
     pub has_client_without_shim: bool,

@@ -7,7 +7,7 @@ use mps_shim_protocol::status::daemon::{self, ControlDaemon, State};
 use mps_shim_protocol::status::host::{self, Blindness, Card, Cordon, History, Listing, Tenant};
 
 use super::Machine;
-use super::facts::{ClientId, Place, ShimId, TenantName, Time};
+use super::facts::{ClientId, Place, ShimId, TenantName, Time, seconds};
 
 impl Machine {
     pub fn stop_deadline(&self) -> Option<Time> {
@@ -146,6 +146,7 @@ impl Machine {
             replacing,
             start_failure: self.capacity.breakdown(group).map(|it| it.reason).or(start_failure),
             holds: self.tenants.holds(group),
+            stuck: self.tenants.stuck_rows(group, &card.uuid, &self.rules, now),
             tenants: self.tenant_rows(group, card, now),
             outsiders: outsiders.collect(),
         }
@@ -175,8 +176,4 @@ impl Machine {
         }));
         rows
     }
-}
-
-fn seconds(from: Time, to: Time) -> f64 {
-    to.saturating_sub(from).as_millis() as f64 / 1000.0
 }

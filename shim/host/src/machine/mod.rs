@@ -33,7 +33,7 @@ pub use self::event::{Action, Adopted, Attach, Event};
 pub use self::facts::{ClientId, Group, Identity, Place, ServerId, ShimId, Time, tenant_name};
 use self::life::Life;
 use self::servers::Servers;
-pub use self::stored::{Ledger, Stored, StoredServer};
+pub use self::stored::{Keeper, Ledger, Stored, StoredServer};
 use self::tenants::Tenants;
 use self::turn::Turn;
 use crate::options::Rules;
@@ -117,13 +117,18 @@ impl Machine {
                 servers.mps_server_died(server, pid, tenants.uses(server), turn)
             }
             Event::Displaced(server) => servers.displaced(server, turn),
-            Event::Gone(server) => servers.gone(server),
+            Event::Gone(server) => {
+                servers.gone(server);
+                tenants.server_ended(server, turn);
+            }
 
             Event::Identified { client, identity } => tenants.identified(client, identity, turn),
-            Event::Copied { client, result } => tenants.descriptors_copied(client, result),
+            Event::Copied { client, result } => tenants.descriptors_copied(client, result, turn),
             Event::Exiting { client, status } => tenants.exiting(client, status),
             Event::Ended(client) => tenants.ended(client, turn),
             Event::Evicted(client) => tenants.evicted(client, turn),
+            Event::KeeperStarted { client, keeper } => tenants.keeper_started(client, keeper),
+            Event::KeeperEnded(client) => tenants.keeper_ended(client, turn),
 
             Event::Registered { shim, group, identity, hello } => {
                 let cell = hello.cell.clone();
@@ -144,6 +149,7 @@ impl Machine {
                 Notice::Faulted { client, .. } => {
                     tenants.servers_of(shim, client).for_each(|server| servers.check_soon(server))
                 }
+                Notice::Stuck { client, is_stuck } => tenants.set_stuck(shim, client, is_stuck),
                 Notice::Departed { client, how } => tenants.departed(shim, client, how, turn),
                 Notice::Released { client } => tenants.released_by_shim(shim, client, turn),
                 Notice::Hello(_) | Notice::Attached { .. } => {}
@@ -153,7 +159,10 @@ impl Machine {
                 admission.unregister(shim);
             }
 
-            Event::CardRead { gpu, usage } => capacity.card_read(&gpu, usage, turn),
+            Event::CardRead { gpu, usage } => {
+                usage.iter().for_each(|usage| tenants.note_memory(usage));
+                capacity.card_read(&gpu, usage, turn);
+            }
             Event::CardClosed { gpu, is_closed } => capacity.card_closed(&gpu, is_closed),
             Event::CardsUnlisted(cards) => capacity.note_unlisted(cards),
             Event::FiguresWanted => capacity.read_all_soon(turn),
@@ -178,7 +187,8 @@ impl Machine {
                     tenants.poison(server, gpus.as_ref(), arrived_by, turn);
                 }
                 servers::News::Died { server, place } => {
-                    blame.record_server_death(&place, &tenants.involved(server), turn)
+                    blame.record_server_death(&place, &tenants.involved(server), turn);
+                    tenants.server_ended(server, turn);
                 }
                 servers::News::Lost { server, reason } => {
                     tenants.lose_server(server, &reason, turn)

@@ -5,7 +5,6 @@ use mps_shim_protocol::operator::Order;
 use tracing::info;
 
 use super::Machine;
-use super::facts::Place;
 use super::stored::Maintenance;
 use super::turn::Turn;
 
@@ -45,7 +44,9 @@ impl Machine {
             }
             (Order::Uncordon(_), Some(group)) => self.admission.open(&turn.groups[group]),
             (Order::Replace(_), Some(group)) => {
-                self.servers.ask_for_replacement(Place::common(group))
+                // A cell's server holds a stuck client's memory for as long as newcomers keep joining it.
+                let stuck = self.tenants.occupancy().into_iter().filter(|it| it.1.has_stuck_hold);
+                self.servers.ask_for_replacement(group, stuck.map(|(server, _)| server))
             }
             (Order::Isolate(name), _) => {
                 self.blame.isolate(&name);

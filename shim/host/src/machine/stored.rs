@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Not;
 
+use mps_shim_protocol::Gpu;
 use mps_shim_protocol::status::host::{Fault, Restriction};
 use serde::{Deserialize, Serialize};
 
@@ -67,6 +68,31 @@ pub struct StoredServer {
     pub is_faulted: bool,
     /// In seconds since the Unix epoch.
     pub busy_since: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stuck: Vec<StoredStuck>,
+}
+
+/// A stuck client, whose memory a keeper holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StoredStuck {
+    pub tenant: String,
+    pub project: Option<String>,
+    pub container: Option<String>,
+    pub pid: i32,
+    /// In seconds since the Unix epoch.
+    pub departed: u64,
+    pub memory_bytes: BTreeMap<Gpu, u64>,
+    pub keeper: Keeper,
+}
+
+/// A process of its own that holds a stuck client's descriptors, so that they outlast the daemon.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Keeper {
+    pub pid: i32,
+    /// In clock ticks.
+    pub started: Option<u64>,
 }
 
 impl Machine {
@@ -74,6 +100,9 @@ impl Machine {
         let mut servers = self.servers.stored();
         for (server, process) in self.tenants.processes_to_remember() {
             servers.entry(server).and_modify(|server| server.clients.push(process));
+        }
+        for (server, stuck) in self.tenants.stuck_to_remember() {
+            servers.entry(server).and_modify(|server| server.stuck.push(stuck));
         }
         let (tenants, faults) = self.blame.stored();
         Stored { ledger: Ledger { maintenance: self.admission.stored(), tenants, faults }, servers }

@@ -10,7 +10,7 @@ use super::script::{Deed, Step, Temper};
 use super::world::World;
 use crate::{Action, Event, Note, OnFault, OnUnprotected, Rules};
 
-fn rules() -> Rules {
+pub fn rules() -> Rules {
     Rules {
         stop_timeout: ms(9000),
         drain_timeout: ms(3000),

@@ -2,6 +2,7 @@
 
 mod examples;
 mod properties;
+mod ranks;
 mod script;
 mod trace;
 mod world;

@@ -44,6 +44,8 @@ pub struct Card {
     pub start_failure: Option<String>,
     /// Dead clients whose memory is still mapped.
     pub holds: usize,
+    /// Those among them whose work may never end.
+    pub stuck: Vec<StuckClient>,
     pub tenants: Vec<Tenant>,
     /// Processes that use the GPU outside the daemon's servers.
     pub outsiders: Vec<Client>,
@@ -137,6 +139,21 @@ pub struct Client {
     /// The daemon has its UVM descriptors.
     pub covered: bool,
     pub server: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StuckClient {
+    pub tenant: String,
+    pub project: Option<String>,
+    pub pid: i32,
+    /// As last read while it lived.
+    pub memory_bytes: Option<u64>,
+    /// The servers that must end before its memory can go.
+    pub servers: Vec<u32>,
+    pub held_seconds: f64,
+    /// When `--stuck-hold` runs out, if it ever does.
+    pub released_in_seconds: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

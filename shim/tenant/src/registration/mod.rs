@@ -68,6 +68,9 @@ struct Client {
     process: rc::Weak<Process>,
     uvm: Weak<[OwnedFd]>,
     is_introduced: bool,
+    /// The daemon on this connection has its descriptors.
+    is_covered: bool,
+    is_stuck: bool,
 }
 
 impl Client {
@@ -120,7 +123,9 @@ impl Registration {
     }
 
     pub fn attached(&self, pid: Pid, process: rc::Weak<Process>, uvm: Weak<[OwnedFd]>) {
-        self.0.clients.borrow_mut().insert(pid, Client { process, uvm, is_introduced: false });
+        let client =
+            Client { process, uvm, is_introduced: false, is_covered: false, is_stuck: false };
+        self.0.clients.borrow_mut().insert(pid, client);
         self.announce();
         self.introduce_clients();
     }
@@ -137,20 +142,33 @@ impl Registration {
     }
 
     pub fn pass_on(&self, note: &Note) {
-        let number = |pid: Pid| pid.as_raw() as u64;
         match *note {
             Note::Fault { pid, code } if self.0.clients.borrow().contains_key(&pid) => {
-                self.send(&Notice::Faulted { client: number(pid), code })
+                self.send(&Notice::Faulted { client: number(pid), code });
             }
+            Note::LongWait { pid, is_waiting } => self.tell_if_stuck(pid, is_waiting),
+            Note::Stuck(pid) => self.tell_if_stuck(pid, true),
             Note::Departed { pid, kind, .. } => {
                 let client = self.0.clients.borrow_mut().remove(&pid);
                 if client.is_some_and(|client| client.is_introduced) {
                     self.send(&Notice::Departed { client: number(pid), how: kind });
                 }
             }
-            Note::Released(pid) => self.send(&Notice::Released { client: number(pid) }),
+            Note::Released(pid) => _ = self.send(&Notice::Released { client: number(pid) }),
             _ => {}
         }
+    }
+
+    fn tell_if_stuck(&self, pid: Pid, is_stuck: bool) {
+        if let Some(client) = self.0.clients.borrow_mut().get_mut(&pid) {
+            client.is_stuck = is_stuck;
+            client.is_covered &= self.send(&Notice::Stuck { client: number(pid), is_stuck });
+        }
+    }
+
+    pub fn is_covered(&self, pid: Pid) -> bool {
+        self.connection().is_some()
+            && self.0.clients.borrow().get(&pid).is_some_and(|it| it.is_covered)
     }
 
     fn running_notice(&self) -> Option<Notice> {
@@ -177,7 +195,9 @@ impl Registration {
             return Err(DialError::Busy);
         }
         self.0.connection.replace(Some(connection.clone()));
-        self.0.clients.borrow_mut().values_mut().for_each(|client| client.is_introduced = false);
+        for client in self.0.clients.borrow_mut().values_mut() {
+            (client.is_introduced, client.is_covered) = (false, false);
+        }
         self.introduce_clients();
         spawn_local(self.clone().listen(connection.clone()));
         Ok(connection)
@@ -222,6 +242,11 @@ impl Registration {
         let event = match directive {
             Directive::Stop { reason } => Event::StopDirective(printable(&reason)),
             Directive::Blame(Blame::Tenant(_)) | Directive::ServerEnding { .. } => Event::Innocent,
+            Directive::Covered { client } => {
+                let mut clients = self.0.clients.borrow_mut();
+                let named = clients.iter_mut().filter(|(pid, _)| number(**pid) == client);
+                return named.for_each(|(_, client)| client.is_covered = true);
+            }
             Directive::Blame(Blame::You | Blame::Unknown) | Directive::Admission(_) => return,
         };
         let _ = self.0.inputs.send(Input::Event(event));
@@ -256,18 +281,24 @@ impl Registration {
             if let Some((process, uvm)) = client.process.upgrade().zip(client.uvm.upgrade()) {
                 let all: Vec<_> =
                     process.pidfd().into_iter().chain(&*uvm).map(AsRawFd::as_raw_fd).collect();
-                connection.send(&Notice::Attached { client: pid.as_raw() as u64 }, &all);
+                connection.send(&Notice::Attached { client: number(*pid) }, &all);
+            }
+            if client.is_stuck {
+                connection.send(&Notice::Stuck { client: number(*pid), is_stuck: true }, &[]);
             }
         }
         waiting.next().is_some()
     }
 
     /// A notice for which the daemon has no room is lost. It finds deaths and faults by itself too.
-    fn send(&self, notice: &Notice) {
-        if let Some(connection) = self.connection() {
-            connection.send(notice, &[]);
-        }
+    fn send(&self, notice: &Notice) -> bool {
+        self.connection().is_some_and(|connection| connection.send(notice, &[]))
     }
+}
+
+/// What the daemon is to call a client by.
+fn number(pid: Pid) -> u64 {
+    pid.as_raw() as u64
 }
 
 /// A daemon that restarts is back within seconds. One that has stayed away may never come.

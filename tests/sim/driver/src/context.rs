@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
+use std::time::Duration;
 
 use mps_shim_sim::clock::{self, MILLISECOND, Nanos};
 use mps_shim_sim::code::{self, Result};
@@ -18,6 +19,7 @@ use crate::threads::EventHandler;
 
 const QUEUE_ROOM: usize = 1024;
 const FAULT_DELAY: Nanos = 25 * MILLISECOND;
+const MEETING_POLL: Duration = Duration::from_micros(500);
 
 pub struct Context {
     pub session: &'static Session,
@@ -105,9 +107,42 @@ impl Context {
                     None => tasks.iter().for_each(|&task| stream.queue.push(task)),
                 },
             }
+            tasks.iter().for_each(|&task| self.announce_if_meeting(state, task));
             self.schedule(state, stream);
             Some(Ok(()))
         })?
+    }
+
+    /// Peers see a launch at once, so that it counts even if this process then stops or dies.
+    fn announce_if_meeting(self: &Arc<Self>, state: &mut State, task: Task) {
+        let Task::Meet(meeting, address, rank) = task else { return };
+        let is_first = !std::mem::replace(&mut state.has_meeting_thread, true);
+        let Some((memory, _)) = state.shared_at(address) else { return };
+        if is_first {
+            self.session.link().inspect(|link| link.show_meeting_memory(&memory.file));
+            let context = Arc::clone(self);
+            thread::spawn(move || context.run_meetings());
+        }
+        self.session.page.work(self.gpu).add_meeting(meeting);
+        meeting.arrive(&memory.file, rank);
+    }
+
+    fn run_meetings(self: Arc<Self>) {
+        let due = |state: &mut State| {
+            let mut streams = state.streams.iter();
+            streams.find_map(|(&handle, stream)| Some((handle, stream.queue.due_meeting()?)))
+        };
+        while let Ok((handle, (meeting, address))) = self.wait_until(due) {
+            let mut state = self.state();
+            if state.shared_at(address).is_some_and(|(it, _)| meeting.have_all_come(&it.file)) {
+                state.streams.entry(handle).and_modify(|stream| stream.queue.finish_barrier());
+                self.schedule(&mut state, handle);
+                self.session.page.wake();
+            } else {
+                drop(state);
+                thread::sleep(MEETING_POLL);
+            }
+        }
     }
 
     fn schedule(self: &Arc<Self>, state: &mut State, stream: Handle) {
@@ -128,6 +163,7 @@ impl Context {
                 (Task::IllegalAccess, Some(link)) => link.tell(&Request::IllegalAccess { gpu, at }),
                 (Task::IllegalAccess, None) => state.own_fault = Some((at, code::ILLEGAL_ADDRESS)),
                 (Task::Assert, _) => state.own_fault = Some((at, code::ASSERT)),
+                (Task::Meet(..), _) => {}
                 (Task::Callback(..), _) if state.has_callback_thread => {}
                 (Task::Callback(..), _) => {
                     state.has_callback_thread = true;
@@ -150,7 +186,7 @@ impl Context {
             // SAFETY: the program gave this function and its argument to `cuLaunchHostFunc`.
             unsafe { function(data) };
             let mut state = self.state();
-            state.streams.entry(handle).and_modify(|stream| stream.queue.finish_callback());
+            state.streams.entry(handle).and_modify(|stream| stream.queue.finish_barrier());
             self.schedule(&mut state, handle);
             self.session.page.wake();
         }

@@ -1,5 +1,6 @@
 //! A client's connection to the MPS server.
 
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -50,6 +51,10 @@ impl Link {
     pub fn tell(&self, request: &Request) {
         // `await_loss` notices a server that has gone.
         let _ = self.channel.send(request, &[]);
+    }
+
+    pub fn show_meeting_memory(&self, memory: &File) {
+        let _ = self.channel.send(&Request::Meets, &[memory.as_fd()]);
     }
 
     pub fn await_loss(&self) {

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use mps_shim_sim::clock::Nanos;
+use mps_shim_sim::meeting::Meeting;
 
 pub type HostFunction = unsafe extern "C" fn(usize);
 
@@ -11,6 +12,8 @@ pub type HostFunction = unsafe extern "C" fn(usize);
 pub enum Task {
     /// Its length, and the address that it writes to, or 0.
     Kernel(Nanos, u64),
+    /// With the address of the ranks' words, and its own rank.
+    Meet(Meeting, u64, u64),
     IllegalAccess,
     Assert,
     Callback(HostFunction, usize),
@@ -20,7 +23,7 @@ pub enum Task {
 pub struct Queue {
     /// When each unfinished kernel at the head ends.
     ends: VecDeque<Nanos>,
-    /// What comes after those, at no known time: a callback, or a kernel that faults.
+    /// What comes after those, at no known time: a callback, or a kernel that faults or meets.
     barrier: Option<Task>,
     behind_barrier: VecDeque<Task>,
     finished: u64,
@@ -72,7 +75,17 @@ impl Queue {
         }
     }
 
-    pub fn finish_callback(&mut self) {
+    /// With the address of the ranks' words.
+    pub fn due_meeting(&self) -> Option<(Meeting, u64)> {
+        match self.barrier {
+            Some(Task::Meet(meeting, address, _)) if self.ends.is_empty() => {
+                Some((meeting, address))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn finish_barrier(&mut self) {
         self.barrier = None;
         self.finished += 1;
     }

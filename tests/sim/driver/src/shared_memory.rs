@@ -30,7 +30,7 @@ impl IpcHandle {
 pub struct SharedMemory {
     pub handle: IpcHandle,
     pub bytes: u64,
-    file: File,
+    pub file: File,
     is_exported: bool,
 }
 

@@ -30,6 +30,7 @@ pub type Mark = Vec<(Handle, u64)>;
 #[derive(Clone, Copy)]
 pub enum Function {
     Spin,
+    Meet,
     Assert,
     Instant,
 }
@@ -58,6 +59,7 @@ pub struct State {
     /// A fault that stays in this context, and when it strikes.
     pub own_fault: Option<(Nanos, Code)>,
     pub has_callback_thread: bool,
+    pub has_meeting_thread: bool,
     pub closed: bool,
     own_mib: u64,
     last_handle: Handle,

@@ -25,7 +25,7 @@ impl Servers {
         let stage = if is_current { Stage::Current } else { Stage::Retiring { since: turn.now } };
         let mut server = Server::new(place, gpus, stage, turn.now);
         server.has_unknown_clients = stored.is_none();
-        let StoredServer { clients, unseen, uid, is_faulted, busy_since } =
+        let StoredServer { clients, unseen, uid, is_faulted, busy_since, stuck } =
             stored.unwrap_or_default();
         (server.control_pid, server.uid) = (Some(pid), uid);
         (server.log.unseen, server.log.gap_until) = (unseen, Some(turn.now));
@@ -38,6 +38,7 @@ impl Servers {
         for (pid, started) in clients {
             self.report(id, Sighting::Remembered { pid, started });
         }
+        stuck.into_iter().for_each(|stuck| self.report(id, Sighting::RememberedStuck(stuck)));
         // Our options may differ from the last daemon's.
         turn.act(Action::SetLimits(id));
     }

@@ -36,6 +36,8 @@ pub enum Reason {
     Displaced,
     /// Somebody has told it to quit, so it turns newcomers away.
     Quit,
+    /// Nothing is left on it but a stuck client's work, which only its end can stop.
+    Stuck,
 }
 
 /// What lasts from one server of a place to the next.
@@ -77,8 +79,14 @@ impl Succession {
 }
 
 impl Servers {
-    pub fn ask_for_replacement(&mut self, place: Place) {
-        self.places.insert(place, Succession { is_replacement_asked: true, ..Default::default() });
+    /// For the group's common server, and for those of its cells' servers that are among `others`.
+    pub fn ask_for_replacement(&mut self, group: usize, others: impl Iterator<Item = ServerId>) {
+        let others = others.filter_map(|id| self.servers.get(&id));
+        let cells = others.filter(|it| it.stage == Stage::Current && it.place.group == group);
+        for place in cells.map(|it| it.place.clone()).chain([Place::common(group)]) {
+            self.places
+                .insert(place, Succession { is_replacement_asked: true, ..Default::default() });
+        }
     }
 
     pub fn settle(&mut self, demand: &Demand, turn: &mut Turn) {
@@ -150,7 +158,8 @@ impl Servers {
             return;
         };
         let Some(reason) = self.reason_to_replace(current, demand, turn) else { return };
-        let is_forced = turn.rules.on_wedge == OnWedge::Replace && reason != Reason::Asked;
+        let is_forced = turn.rules.on_wedge == OnWedge::Replace
+            && !matches!(reason, Reason::Asked | Reason::Stuck);
         let has_no_successor =
             self.places[place].failure.is_some() || self.obstacle(place, demand).is_some();
         if is_forced || (has_no_successor && !self.is_occupied(current, demand)) {
@@ -165,8 +174,11 @@ impl Servers {
 
     fn reason_to_replace(&self, id: ServerId, demand: &Demand, turn: &Turn) -> Option<Reason> {
         let server = &self.servers[&id];
+        let has_stuck_hold = demand.occupancy.get(&id).is_some_and(|it| it.has_stuck_hold);
         match (server.state, turn.rules.on_wedge) {
             _ if self.places[&server.place].is_replacement_asked => Some(Reason::Asked),
+            // Any sooner, the stuck kernel would take half of the GPU's time from the successor.
+            _ if has_stuck_hold && !self.is_occupied(id, demand) => Some(Reason::Stuck),
             (_, OnWedge::Report) => None,
             (State::Wedged, _) => Some(Reason::Wedged),
             (State::Unattachable, _) => Some(Reason::Unattachable),

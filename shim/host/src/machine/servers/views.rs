@@ -185,6 +185,7 @@ impl Servers {
     pub fn stored(&self) -> BTreeMap<ServerId, StoredServer> {
         let store = |server: &Server| StoredServer {
             clients: Vec::new(),
+            stuck: Vec::new(),
             unseen: server.log.unseen,
             uid: server.uid,
             is_faulted: server.state == State::Faulted,

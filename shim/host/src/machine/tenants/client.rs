@@ -1,10 +1,11 @@
 //! One CUDA process, from its arrival until its memory has gone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitStatus;
 
 use mps_shim_protocol::{Departure, Gpu};
 
+use super::stuck::Stuck;
 use crate::machine::facts::{Identity, ServerId, ShimId, TenantId, Time};
 
 pub struct Client {
@@ -21,6 +22,8 @@ pub struct Client {
     pub arrived: Time,
     pub presence: Presence,
     pub contexts: Contexts,
+    /// On each GPU, as last read while it was attached. The driver does not list a dead client.
+    pub memory_bytes: BTreeMap<Gpu, u64>,
     /// We have copies of its UVM descriptors, or had them until its release.
     pub has_descriptors: bool,
     /// When a fault or the loss of its server cancelled all of its work.
@@ -30,6 +33,8 @@ pub struct Client {
     pub status: Option<ExitStatus>,
     /// How its shim says that it left.
     pub reported: Option<Departure>,
+    /// Set while its shim says that its work may never end.
+    pub stuck: Option<Stuck>,
     /// When its shim said that it was closing its own copies of the descriptors.
     pub released_by_shim: Option<Time>,
     /// When its server was first found not to list it any more, or `Time::MAX` while it does. A
@@ -76,6 +81,8 @@ impl Client {
             arrived: now,
             presence: Presence::Attached,
             contexts: Contexts::default(),
+            memory_bytes: BTreeMap::new(),
+            stuck: None,
             has_descriptors: false,
             poisoned: None,
             has_ended: false,
@@ -162,6 +169,7 @@ impl Client {
         // The shim that introduced it would have told of an orderly end.
         let was_killed = self.status.map_or(self.introduction.is_some(), |it| it.code().is_none());
         self.reported.or(match self.status {
+            _ if self.stuck.is_some() => Some(Departure::Stuck),
             _ if was_killed => Some(Departure::Abrupt),
             _ if self.poisoned.is_some() => Some(Departure::Poisoned),
             Some(_) => Some(Departure::Exited),

@@ -9,6 +9,7 @@ use mps_shim_protocol::Departure;
 use mps_shim_protocol::status::host::Departed;
 
 use super::client::{Client, Presence};
+use super::stuck::end_of_stuck_hold;
 use super::{News, Shim, Tenants};
 use crate::machine::event::Action;
 use crate::machine::facts::{ClientId, Time};
@@ -40,10 +41,19 @@ impl Tenants {
         }
     }
 
-    pub fn descriptors_copied(&mut self, id: ClientId, result: Result<(), String>) {
+    pub fn descriptors_copied(
+        &mut self,
+        id: ClientId,
+        result: Result<(), String>,
+        turn: &mut Turn,
+    ) {
         let Some(client) = self.clients.get_mut(&id).filter(|it| !it.is_released()) else { return };
         match result {
-            Ok(()) => client.has_descriptors = true,
+            Ok(()) if client.has_descriptors => {}
+            Ok(()) => {
+                client.has_descriptors = true;
+                self.tell_shim_if_covered(id, turn);
+            }
             Err(_) if client.has_descriptors || !client.is_attached() => {}
             Err(_) if self.has_warned_of_rights => {}
             Err(cause) => {
@@ -69,11 +79,12 @@ impl Tenants {
             let is_told = client.reported.is_some() || (client.has_ended && !awaits_its_shim);
             let recorded = if is_told { departed } else { departed + LATE_REPORT };
             let released = match (client.has_descriptors, client.has_ended) {
-                (true, _) => self.end_of_hold(client, departed, turn.rules.hold),
-                (false, true) => departed,
-                (false, false) => recorded,
+                _ if client.has_stuck_hold() => end_of_stuck_hold(departed, &turn.rules),
+                (true, _) => Some(self.end_of_hold(client, departed, turn.rules.hold)),
+                (false, true) => Some(departed),
+                (false, false) => Some(recorded),
             };
-            if !client.is_released() {
+            if let Some(released) = released.filter(|_| !client.is_released()) {
                 self.release_at(id, departed, released, turn);
             }
             turn.wake_at(recorded);
@@ -81,9 +92,10 @@ impl Tenants {
                 self.record_departure(id, departed, turn);
             }
         }
+        self.begin_stuck_holds(turn);
     }
 
-    fn release_at(&mut self, id: ClientId, departed: Time, due: Time, turn: &mut Turn) {
+    pub(super) fn release_at(&mut self, id: ClientId, departed: Time, due: Time, turn: &mut Turn) {
         let Some(client) = self.clients.get_mut(&id).filter(|_| turn.now >= due) else {
             return turn.wake_at(due);
         };

@@ -4,6 +4,7 @@ mod client;
 mod holds;
 mod ownership;
 mod sightings;
+mod stuck;
 #[cfg(test)]
 mod tests;
 mod views;

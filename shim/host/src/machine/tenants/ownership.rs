@@ -107,7 +107,7 @@ impl Tenants {
     }
 
     /// The tenant of a client with no shim: all such processes of its container, or of its command.
-    fn bare_tenant(&mut self, id: ClientId) -> TenantId {
+    pub(super) fn bare_tenant(&mut self, id: ClientId) -> TenantId {
         let process = &self.clients[&id].identity;
         let name = process.container_name.clone().or_else(|| short_id(process));
         let name = name.unwrap_or_else(|| process.command.clone());
@@ -136,7 +136,7 @@ impl Tenants {
         number: u64,
         identity: Identity,
         server: Option<ServerId>,
-        turn: &Turn,
+        turn: &mut Turn,
     ) {
         let owner = TenantId::WithShim(shim);
         let Some(tenant) = self.tenants.get(&owner) else { return };
@@ -168,9 +168,11 @@ impl Tenants {
             (client.introduction, client.identity) = (Some((shim, number)), identity);
         });
         self.assign(id, owner);
+        self.tell_shim_if_covered(id, turn);
     }
 
     pub fn departed(&mut self, shim: ShimId, number: u64, how: Departure, turn: &Turn) {
+        self.set_stuck(shim, number, how == Departure::Stuck);
         let client = self.introduced_as(shim, number).and_then(|id| self.clients.get_mut(&id));
         let Some(client) = client else { return };
         client.reported = Some(how);
@@ -199,7 +201,7 @@ impl Tenants {
         client.into_iter().flat_map(|client| client.servers.iter().copied())
     }
 
-    fn introduced_as(&self, shim: ShimId, number: u64) -> Option<ClientId> {
+    pub(super) fn introduced_as(&self, shim: ShimId, number: u64) -> Option<ClientId> {
         let mut newest_first = self.clients.iter().rev();
         newest_first.find(|(_, it)| it.introduction == Some((shim, number))).map(|(&id, _)| id)
     }

@@ -1,8 +1,9 @@
 //! Follows clients through what their servers show, and through what befalls those servers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitStatus;
 
+use mps_shim_mps::usage::Usage;
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::Directive;
 
@@ -18,6 +19,7 @@ impl Tenants {
             Sighting::Remembered { pid, started } => {
                 self.track_client(server, group, pid, started, turn);
             }
+            Sighting::RememberedStuck(stored) => self.adopt_stuck(server, group, stored, turn),
             Sighting::Attached(pid) => {
                 if let Some(client) = self.track_client(server, group, pid, None, turn) {
                     // One that comes from another server may have contexts that nobody told of.
@@ -149,6 +151,18 @@ impl Tenants {
         }
     }
 
+    pub fn note_memory(&mut self, usage: &Usage) {
+        let figures: BTreeMap<_, _> =
+            usage.users.iter().filter_map(|it| Some((it.pid, it.bytes?))).collect();
+        for client in self.clients.values_mut().filter(|it| it.is_attached() && it.identity.pid > 0)
+        {
+            // One that is missing may be dying, and its memory is then still there.
+            if let Some(&bytes) = figures.get(&client.identity.pid) {
+                client.memory_bytes.insert(usage.gpu.clone(), bytes);
+            }
+        }
+    }
+
     pub fn exiting(&mut self, id: ClientId, status: ExitStatus) {
         self.clients.entry(id).and_modify(|client| client.status = Some(status));
     }
@@ -183,7 +197,8 @@ impl Tenants {
         for shim in attached.filter_map(|it| self.shim_of(it)).collect::<BTreeSet<_>>() {
             turn.act(Action::Tell(shim, Directive::ServerEnding { reason: reason.into() }));
         }
-        for client in self.clients_on_mut(server) {
+        // A stuck client's work runs until the server has really ended.
+        for client in self.clients_on_mut(server).filter(|client| !client.has_stuck_hold()) {
             if client.servers.len() > 1 {
                 client.servers.remove(&server);
             } else {

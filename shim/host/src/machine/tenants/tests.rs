@@ -32,7 +32,7 @@ impl Bench {
             panic!("a new client is followed");
         };
         self.clock.turn(|turn| self.tenants.identified(client, identity, turn));
-        self.tenants.descriptors_copied(client, Ok(()));
+        self.clock.turn(|turn| self.tenants.descriptors_copied(client, Ok(()), turn));
         for &index in gpus {
             self.see(SERVER, Sighting::ContextOpened(pid));
             self.see(SERVER, Sighting::ContextLocated(pid, gpu(index)));

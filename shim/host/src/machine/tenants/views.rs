@@ -59,7 +59,8 @@ impl Tenants {
     }
 
     fn count_in(&self, client: &Client, occupancy: &mut Occupancy) {
-        occupancy.has_hold |= client.is_held();
+        occupancy.has_stuck_hold |= client.has_stuck_hold();
+        occupancy.has_hold |= client.is_held() && !client.has_stuck_hold();
         if client.is_attached() {
             let (is_probe, contexts) = (client.identity.is_probe, client.open_contexts());
             occupancy.pids.push(client.identity.pid);
@@ -92,7 +93,10 @@ impl Tenants {
     pub fn processes_to_remember(&self) -> impl Iterator<Item = (ServerId, (i32, Option<u64>))> {
         let may_yet_fault = |client: &Client| {
             let is_known_dead = client.has_ended && client.identity.started.is_some();
-            is_known_dead && !client.is_drained() && client.poisoned.is_none()
+            is_known_dead
+                && !client.is_drained()
+                && client.poisoned.is_none()
+                && !client.has_keeper()
         };
         let clients = self.clients.values().filter(|client| client.identity.pid > 0);
         let clients = clients
@@ -145,8 +149,9 @@ impl Tenants {
         self.clients.values().all(|client| client.group != group || client.is_released())
     }
 
+    /// Whether any hold would end with this process.
     pub fn is_holding(&self) -> bool {
-        self.clients.values().any(Client::is_held)
+        self.clients.values().any(|client| client.is_held() && !client.has_keeper())
     }
 
     pub fn holds(&self, group: usize) -> usize {

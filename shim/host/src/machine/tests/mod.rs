@@ -5,6 +5,7 @@ mod blame;
 mod examples;
 mod play;
 mod properties;
+mod stuck;
 mod world;
 
 use std::rc::Rc;

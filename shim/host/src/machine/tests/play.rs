@@ -36,6 +36,8 @@ pub enum Happening {
     BadKernel(usize),
     /// A client is killed in a kernel that outlasts its hold. The log then names a bystander.
     DeathInALongKernel(usize),
+    /// A client is ended with a kernel that never will.
+    Stuck(usize),
     Wedge(usize, bool),
     /// The server's log stops, or goes on again.
     Silence(usize, bool),
@@ -60,6 +62,8 @@ pub struct Play {
     living: BTreeMap<i32, Option<Shim>>,
     /// Killed clients whose work nothing has cancelled: when, on which server and on which GPU.
     killed: BTreeMap<i32, (Time, ServerId, usize)>,
+    /// The same for stuck ones, whose holds outlast the daemon.
+    stuck: BTreeMap<i32, (ServerId, usize)>,
     cordoned: BTreeSet<usize>,
     isolated: BTreeSet<String>,
     /// The names of all who have launched a bad kernel.
@@ -68,9 +72,9 @@ pub struct Play {
 
 impl Play {
     pub fn of(options: &str, happenings: Vec<Happening>) -> Self {
-        let (living, killed, cordoned, isolated, guilty) = Default::default();
+        let (living, killed, stuck, cordoned, isolated, guilty) = Default::default();
         let mut play =
-            Self { world: World::new(options), living, killed, cordoned, isolated, guilty };
+            Self { world: World::new(options), living, killed, stuck, cordoned, isolated, guilty };
         for (pid, happening) in (10..).zip(happenings) {
             play.enact(pid, happening);
         }
@@ -83,6 +87,10 @@ impl Play {
         for (pid, (death, ..)) in &self.killed {
             let released = self.world.released.get(pid);
             assert!(released.is_none_or(|&time| time >= *death + HOLD), "a hold was cut short");
+        }
+        for (pid, (server, _)) in &self.stuck {
+            let still_spins = self.world.servers.contains_key(server);
+            assert!(self.world.kept.contains(pid) || !still_spins, "a stuck client was let go");
         }
         for fault in self.world.machine.history().faults {
             let is_fair = fault.culprit.as_ref().is_none_or(|name| self.guilty.contains(name));
@@ -117,6 +125,7 @@ impl Play {
                 self.fault(pid);
             }
             Happening::DeathInALongKernel(which) => self.die_in_a_long_kernel(self.client(which)),
+            Happening::Stuck(which) => self.end_stuck(self.client(which)),
             Happening::Wedge(which, is_on) => {
                 self.server(which).into_iter().for_each(|(_, it)| it.is_wedged = is_on)
             }
@@ -180,6 +189,7 @@ impl Play {
     fn fault(&mut self, named: i32) {
         let position = self.position(named);
         self.killed.retain(|_, (_, server, at)| Some((*server, *at)) != position);
+        self.stuck.retain(|_, at| Some(*at) != position);
         self.world.fault(named);
         // Its verdict waits for late deaths.
         self.world.wait(300);
@@ -195,6 +205,15 @@ impl Play {
                 self.living.keys().find(|&&other| self.position(other) == Some(position));
             bystander.copied().into_iter().for_each(|bystander| self.fault(bystander));
         }
+    }
+
+    fn end_stuck(&mut self, pid: i32) {
+        let Some(position) = self.position(pid).filter(|_| self.living[&pid].is_some()) else {
+            return;
+        };
+        self.world.tell(World::stuck_notices(pid));
+        self.leave(pid, KILLED);
+        self.stuck.extend(self.killed.remove(&pid).map(|_| (pid, position)));
     }
 
     fn order(&mut self, order: Order) {

@@ -25,6 +25,7 @@ fn happenings() -> impl Strategy<Value = Vec<Happening>> {
             .prop_map(|(which, status)| Happening::Leave { which, status }),
         2 => which().prop_map(Happening::BadKernel),
         2 => which().prop_map(Happening::DeathInALongKernel),
+        3 => which().prop_map(Happening::Stuck),
         2 => (which(), any::<bool>()).prop_map(|(which, is_on)| Happening::Wedge(which, is_on)),
         1 => (which(), any::<bool>()).prop_map(|(which, is_on)| Happening::Silence(which, is_on)),
         1 => which().prop_map(Happening::Truncate),
@@ -50,7 +51,7 @@ proptest! {
         world.wait(120_000);
         prop_assert_eq!((world.servers.len(), world.links.len()), (GROUPS.len(), GROUPS.len()));
         prop_assert!(world.servers.values().all(|server| !server.is_wedged));
-        prop_assert!(world.followed.is_empty() && world.machine.tenants.known_pids().is_empty());
+        prop_assert!(world.followed.is_empty() && world.kept.is_empty() && world.machine.tenants.known_pids().is_empty());
         for card in world.machine.listing(world.now).gpus {
             prop_assert!(card.state == "ready" && card.tenants.is_empty() && card.blind.is_empty());
             prop_assert_eq!(card.servers.len(), 1);

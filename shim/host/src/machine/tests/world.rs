@@ -41,6 +41,8 @@ pub struct World {
     /// When each pid's descriptors were closed.
     pub released: BTreeMap<i32, Time>,
     pub followed: BTreeMap<ClientId, i32>,
+    /// The pids whose descriptors a keeper has. Here it goes by its client's pid.
+    pub kept: BTreeSet<i32>,
     pub is_exclusive: bool,
     pub lost_cards: BTreeSet<Gpu>,
     pub open_cards: BTreeSet<Gpu>,
@@ -68,6 +70,7 @@ impl World {
             told,
             released,
             followed,
+            kept: BTreeSet::new(),
             is_exclusive: false,
             lost_cards,
             open_cards,
@@ -160,7 +163,17 @@ impl World {
                 Some(Event::Identified { client, identity: identity(pid) })
             }
             Action::CopyUvmDescriptors(client) => Some(Event::Copied { client, result: Ok(()) }),
+            Action::StartKeeper { client, .. } => {
+                let keeper = Keeper { pid: self.followed[&client], started: Some(1) };
+                self.kept.insert(keeper.pid);
+                Some(Event::KeeperStarted { client, keeper })
+            }
+            Action::FollowKeeper { client, keeper } if self.kept.contains(&keeper.pid) => {
+                self.followed.insert(client, keeper.pid).and(None)
+            }
+            Action::FollowKeeper { client, .. } => Some(Event::KeeperEnded(client)),
             Action::Release(client) => {
+                self.kept.remove(self.followed.get(&client)?);
                 self.released.insert(self.followed.remove(&client)?, self.now).and(None)
             }
             Action::Tell(shim, directive) => {
@@ -297,6 +310,16 @@ impl World {
         let registered = Event::Registered { shim, group: wanted.group, identity, hello };
         self.tell([registered, Event::Told { shim, notice }]);
         shim
+    }
+
+    /// The shim of the client with this pid says that it is stuck.
+    pub fn stuck_notices(pid: i32) -> [Event; 2] {
+        let (shim, client) = (ShimId(pid as u64), pid as u64);
+        let notice = Notice::Stuck { client, is_stuck: true };
+        [
+            Event::Introduced { shim, number: client, identity: identity(pid) },
+            Event::Told { shim, notice },
+        ]
     }
 
     pub fn last_told(&self, shim: ShimId) -> Option<&Directive> {

@@ -131,10 +131,12 @@ impl World {
             (Order::Drain, Drain::Cannot) => {
                 answer(delay, Report::CannotDrain(Obstacle::RestlessThread))
             }
-            (Order::Drain, Drain::QuietAfter(queue)) => {
+            (Order::Drain | Order::TakeTurn { .. }, Drain::QuietAfter(queue)) => {
+                answer(delay, Report::Work { is_running: true });
                 answer(delay, Report::Parked);
                 answer(delay + queue, Report::Quiet { parkings: 1 });
             }
+            (Order::ReportIfIdle, _) => answer(delay, Report::Idle),
             _ => answer(delay, Report::Armed),
         }
     }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_uint, c_void};
 
 use mps_shim_sim::code::{self, Result};
+use mps_shim_sim::meeting::Meeting;
 
 use super::{Out, destroy, owner, stream_owner};
 use crate::current;
@@ -31,6 +32,15 @@ unsafe fn task(state: &State, function: Handle, parameters: *const *const u64) -
                 Task::IllegalAccess
             }
         }
+        Some(Object::Function(Function::Meet)) => {
+            // SAFETY: the meeting kernel takes four 64-bit numbers.
+            let [address, rank, ranks, round] =
+                [0, 1, 2, 3].map(|it| unsafe { **parameters.add(it) });
+            match state.shared_at(address) {
+                Some((_, offset)) => Task::Meet(Meeting { offset, ranks, round }, address, rank),
+                None => Task::IllegalAccess,
+            }
+        }
         _ => return Err(code::INVALID_HANDLE),
     })
 }
@@ -51,6 +61,7 @@ export! {
         let name = unsafe { read_text(name) };
         let kind = match name.as_str() {
             "mps_shim_spin" => Function::Spin,
+            "mps_shim_meet" => Function::Meet,
             "mps_shim_assert" => Function::Assert,
             _ => Function::Instant,
         };

@@ -72,6 +72,13 @@ export! {
         })
     }
 
+    fn cuMemsetD8_v2(address: u64, value: u8, _bytes: usize) {
+        // New memory is zero here already, and nothing else can be set.
+        current::context()?.locked(|state| {
+            (value == 0 && state.is_allocated(address)).then_some(()).ok_or(code::INVALID_VALUE)
+        })
+    }
+
     fn cuMemAllocHost_v2(address: Out<*mut c_void>, bytes: usize) {
         current::context()?.locked(State::forbid_strict_captures)?;
         // SAFETY: takes no pointer.

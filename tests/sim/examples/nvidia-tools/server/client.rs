@@ -36,6 +36,7 @@ pub struct Client {
     /// Where it had contexts when it went.
     pub last_gpus: Vec<Gpu>,
     pub page: SharedPage,
+    pub meeting_memory: Option<File>,
     newcomer: Newcomer,
     directory: TempDir,
     open_files: HashMap<WatchDescriptor, Node>,
@@ -53,6 +54,7 @@ impl Client {
             contexts: Vec::new(),
             last_gpus: Vec::new(),
             page,
+            meeting_memory: None,
             newcomer,
             directory: TempDir::new_in(parent)?,
             open_files: HashMap::new(),
@@ -95,7 +97,9 @@ impl Client {
             let exit_waited_until = blocked_since.map_or(now, |closed| {
                 (work.last_start() + EXIT_WAIT_PAST_START).min(closed + LONGEST_EXIT_WAIT)
             });
+            let is_stranded = |memory| !work.last_meeting().have_all_come(memory);
             work.is_running_at(now.max(exit_waited_until) + UNMAPPING)
+                || (work.health().is_ok() && self.meeting_memory.as_ref().is_some_and(is_stranded))
         };
         gpus.iter().copied().filter(is_harmed).collect()
     }

@@ -62,10 +62,13 @@ impl Server {
     pub(super) fn answer(&mut self, index: usize) -> io::Result<()> {
         let client = &self.clients[index];
         let Some(connection) = &client.connection else { return Ok(()) };
-        match connection.receive().map(|(request, _)| request) {
-            Ok(Request::OpenContext { id, gpu }) => self.open_context(index, id, gpu)?,
-            Ok(Request::CloseContext { id }) => self.close_context(index, id),
-            Ok(Request::IllegalAccess { gpu, at }) => {
+        match connection.receive() {
+            Ok((Request::OpenContext { id, gpu }, _)) => self.open_context(index, id, gpu)?,
+            Ok((Request::CloseContext { id }, _)) => self.close_context(index, id),
+            Ok((Request::Meets, mut files)) => {
+                self.clients[index].meeting_memory = files.pop().map(Into::into)
+            }
+            Ok((Request::IllegalAccess { gpu, at }, _)) => {
                 self.coming_faults.push((at, gpu, client.pid))
             }
             Err(_) => self.disconnect(index),
