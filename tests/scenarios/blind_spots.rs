@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use mps_shim_tests::{Gpu, Signal, Spawn, eventually, is_alive, signal, wrapped};
+use mps_shim_tests::{Gpu, Signal, Spawn, eventually, is_alive, needs_simulator, signal, wrapped};
 
 use crate::departures::{await_escrow, beside_neighbours, ends_by_itself};
 use crate::faults::fault;
@@ -20,28 +20,46 @@ fn an_exit_with_no_free_descriptor_and_a_hidden_context_is_held() {
 
 #[test]
 fn a_child_forked_with_no_free_descriptor_still_drops_the_driver_s() {
-    let gpu = Gpu::start();
-    let shim = gpu.shim("run -- tenant open wait use-up-fds fork idle").start();
-    await_escrow(&gpu, &shim);
-    shim.send("go");
-    shim.expect_stdout("child running");
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", shim.expect_number("forked "))).unwrap();
-    for target in descriptors.map(|it| fs::read_link(it.unwrap().path()).unwrap()) {
-        assert!(!target.to_string_lossy().contains("dev/nvidia"), "{target:?}");
+    // Under the lower limits, the numbers that the agent frees are of no use to it.
+    for limit in [512, 16, 4] {
+        let gpu = Gpu::start();
+        let steps = format!("open wait use-up-fds={limit} fork idle");
+        let shim = gpu.shim(&format!("run -- tenant {steps}")).start();
+        await_escrow(&gpu, &shim);
+        shim.send("go");
+        shim.expect_stdout("child running");
+        let open = fs::read_dir(format!("/proc/{}/fd", shim.expect_number("forked "))).unwrap();
+        for target in open.map(|it| fs::read_link(it.unwrap().path()).unwrap()) {
+            assert!(!target.to_string_lossy().contains("dev/nvidia"), "{limit}: {target:?}");
+        }
     }
 }
 
 #[test]
-fn a_thread_whose_argument_points_into_the_driver_is_parked() {
+fn a_thread_that_looks_like_the_driver_s_is_parked() {
+    for disguise in ["lookalike", "as-driver-thread"] {
+        let gpu = Gpu::start();
+        let steps = format!("open {disguise}=stand=4x200 idle");
+        let shim = gpu.shim(&format!("run --stop-timeout 50s --crash-hold 0 -- tenant {steps}"));
+        let (status, log) = beside_neighbours(&gpu, shim, |shim| {
+            shim.expect_stdout("standing");
+            await_escrow(&gpu, shim);
+            shim.signal(Signal::SIGTERM);
+        });
+        assert_eq!(status, 143);
+        assert!(log.contains(r#"how="drained""#), "{disguise}: {log}");
+    }
+}
+
+#[test]
+fn a_doctor_inside_a_tenant_is_not_taken_for_an_unprotected_client() {
+    needs_simulator!();
     let gpu = Gpu::start();
-    let shim = gpu.shim("run --stop-timeout 50s -- tenant open lookalike=stand=4x200 idle");
-    let (status, log) = beside_neighbours(&gpu, shim, |shim| {
-        shim.expect_stdout("standing");
-        await_escrow(&gpu, shim);
-        shim.signal(Signal::SIGTERM);
-    });
-    assert_eq!(status, 143);
-    assert!(log.contains(r#"how="drained""#), "{log}");
+    // On a GPU the doctor's probe lives for long enough to be seen.
+    let doctor = "MPS_SIM_FAIL=cuLaunchKernel=hang mps-shim doctor --patience 3s; echo done";
+    let shim = script(&gpu, "--on-unprotected exit", doctor).finish();
+    assert!(shim.status == 0 && !shim.stderr.contains("unprotected"), "{shim:?}");
+    assert!(shim.stdout.ends_with("done\n"), "{shim:?}");
 }
 
 #[test]

@@ -43,6 +43,7 @@ mod nomad;
 mod notebooks;
 mod ordinary;
 mod package;
+mod ranks;
 mod read_only;
 mod recipes;
 mod runtime;

@@ -5,6 +5,7 @@ use std::process::Command;
 use mps_shim_tests::{Gpu, Signal, Spawn, eventually, is_stopped, needs_simulator, signal};
 
 use crate::departures::{await_escrow, beside_neighbours};
+use crate::init::script;
 
 /// Step 1 is short, and the drain has all the time that a loaded machine needs.
 const PROMPT_DRAIN: &str = "--stop-timeout 40100ms --drain-timeout 40s";
@@ -133,6 +134,34 @@ fn a_drain_does_not_crash_a_process_that_is_exiting_from_a_second_thread() {
 fn a_handler_keeps_its_signal_and_its_status() {
     let gpu = Gpu::start();
     assert_eq!(stop(&gpu, gpu.shim("run -- tenant handle=TERM,5 stand=40x5"), "standing").0, 5);
+}
+
+#[test]
+fn a_handler_that_only_raises_the_signal_again_does_not_prevent_a_drain() {
+    assert_drains_and_dies("reraise=TERM stand=4x100", "standing");
+}
+
+#[test]
+fn a_handler_beneath_one_that_raises_the_signal_again_keeps_its_signal() {
+    let gpu = Gpu::start();
+    let tenant = gpu.shim("run -- tenant handle=TERM,5 reraise=TERM stand=40x5");
+    assert_eq!(stop(&gpu, tenant, "standing").0, 5);
+}
+
+#[test]
+fn a_handler_that_calls_the_agent_s_keeps_its_signal() {
+    let gpu = Gpu::start();
+    // The other client's departure arms this one before it has a handler.
+    let both = "tenant open wait <&3 & exec tenant pid open cue=chain=TERM neighbour";
+    let shim = script(&gpu, "", &format!("exec 3</dev/null; {both}")).start();
+    let client = shim.expect_number("pid ");
+    shim.expect("client left");
+    shim.send("");
+    shim.expect_stdout("progress");
+    signal(client, Signal::SIGTERM);
+    shim.expect_stdout("chained");
+    shim.skip_output();
+    shim.expect_stdout("progress");
 }
 
 #[test]

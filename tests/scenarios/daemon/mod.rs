@@ -23,6 +23,7 @@ mod operator;
 mod peers;
 mod projects;
 mod queue;
+mod ranks;
 mod releases;
 mod succession;
 mod tenants;

@@ -1,7 +1,7 @@
 //! Device memory that processes share, which is the only kind with contents.
 //!
-//! A spin kernel keeps writing the GPU's clock until it ends. So each word of the file holds when
-//! its last kernel ends, and a reader works out the rest, even after the writer's death.
+//! A spin kernel keeps writing the GPU's clock until it ends. So its word of the file holds when
+//! the last one ends, and a reader works out the rest, even after the writer's death.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -14,6 +14,8 @@ use mps_shim_sim::clock::{self, Nanos};
 /// A GPU's clock is not the host's, and moves in steps.
 const CLOCK_AHEAD: Nanos = 1_700_000_000_000_000_000;
 const CLOCK_STEP: Nanos = 1024;
+/// Tells a spin kernel's word from one that holds a plain number.
+const IS_TIME: u64 = 1 << 63;
 
 /// The file's name, padded with NULs.
 #[derive(Clone, Copy)]
@@ -51,16 +53,15 @@ impl SharedMemory {
     }
 
     pub fn stamp_until(&self, offset: u64, end: Nanos) {
-        let _ = self.file.write_all_at(&end.to_ne_bytes(), offset);
+        let _ = self.file.write_all_at(&(end | IS_TIME).to_ne_bytes(), offset);
     }
 
     pub fn read(&self, offset: u64) -> io::Result<u64> {
         let mut word = [0; 8];
         self.file.read_exact_at(&mut word, offset)?;
-        Ok(match Nanos::from_ne_bytes(word).min(clock::now()) {
-            0 => 0,
-            time => CLOCK_AHEAD + time - time % CLOCK_STEP,
-        })
+        let word = u64::from_ne_bytes(word);
+        let time = (word & !IS_TIME).min(clock::now());
+        Ok(if word & IS_TIME == 0 { word } else { CLOCK_AHEAD + time - time % CLOCK_STEP })
     }
 }
 

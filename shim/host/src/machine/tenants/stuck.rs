@@ -110,6 +110,7 @@ impl Tenants {
             client.stuck.iter_mut().for_each(|stuck| _ = stuck.ended_servers.insert(server));
             if !client.has_stuck_hold() {
                 client.poisoned = Some(turn.now);
+                client.delist(turn.now);
             }
         }
     }

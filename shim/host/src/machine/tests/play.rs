@@ -90,7 +90,7 @@ impl Play {
         }
         for (pid, (server, _)) in &self.stuck {
             let still_spins = self.world.servers.contains_key(server);
-            assert!(self.world.kept.contains(pid) || !still_spins, "a stuck client was let go");
+            assert!(self.world.kept.contains_key(pid) || !still_spins, "a stuck client was let go");
         }
         for fault in self.world.machine.history().faults {
             let is_fair = fault.culprit.as_ref().is_none_or(|name| self.guilty.contains(name));

@@ -40,7 +40,7 @@ fn the_hold_outlasts_neighbours_and_restarts_and_then_the_server() {
     while world.servers.contains_key(&first) {
         world.wait(10);
     }
-    assert!(world.kept.contains(&1), "it was let go before its server had gone");
+    assert!(world.kept.contains_key(&1), "it was let go before its server had gone");
     world.wait(1000);
     assert!(world.kept.is_empty() && stuck_names(&world).is_empty());
 }
@@ -76,7 +76,7 @@ fn a_replacement_reaches_a_cell_that_has_a_stuck_client() {
     let first = world.links[&cell];
     world.tell([Event::Ordered(Order::Replace(gpu(0).0))]);
     world.wait(2000);
-    assert!(world.links[&cell] != first && world.kept.contains(&1));
+    assert!(world.links[&cell] != first && world.kept.contains_key(&1));
 }
 
 #[test]

@@ -42,7 +42,7 @@ pub struct World {
     pub released: BTreeMap<i32, Time>,
     pub followed: BTreeMap<ClientId, i32>,
     /// The pids whose descriptors a keeper has. Here it goes by its client's pid.
-    pub kept: BTreeSet<i32>,
+    pub kept: BTreeMap<i32, Vec<ServerId>>,
     pub is_exclusive: bool,
     pub lost_cards: BTreeSet<Gpu>,
     pub open_cards: BTreeSet<Gpu>,
@@ -70,7 +70,7 @@ impl World {
             told,
             released,
             followed,
-            kept: BTreeSet::new(),
+            kept: BTreeMap::new(),
             is_exclusive: false,
             lost_cards,
             open_cards,
@@ -116,6 +116,11 @@ impl World {
             self.tell(due);
         }
         self.now = end;
+        // A keeper that no daemon knows of ends by itself, after its servers.
+        self.kept.retain(|pid, servers| {
+            self.followed.values().any(|it| it == pid)
+                || servers.iter().any(|it| self.servers.contains_key(it))
+        });
     }
 
     fn later(&mut self, delay: Duration, event: Event) -> Option<Event> {
@@ -163,12 +168,12 @@ impl World {
                 Some(Event::Identified { client, identity: identity(pid) })
             }
             Action::CopyUvmDescriptors(client) => Some(Event::Copied { client, result: Ok(()) }),
-            Action::StartKeeper { client, .. } => {
+            Action::StartKeeper { client, servers } => {
                 let keeper = Keeper { pid: self.followed[&client], started: Some(1) };
-                self.kept.insert(keeper.pid);
+                self.kept.insert(keeper.pid, servers);
                 Some(Event::KeeperStarted { client, keeper })
             }
-            Action::FollowKeeper { client, keeper } if self.kept.contains(&keeper.pid) => {
+            Action::FollowKeeper { client, keeper } if self.kept.contains_key(&keeper.pid) => {
                 self.followed.insert(client, keeper.pid).and(None)
             }
             Action::FollowKeeper { client, .. } => Some(Event::KeeperEnded(client)),
