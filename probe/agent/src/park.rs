@@ -148,8 +148,8 @@ impl Parking {
             };
             let is_parked = has_arrived(true);
             // A program can give a thread of its own the name that the driver's have.
-            let is_workload_s = is_parked && origin::can_tell_driver_threads();
-            census.contexts += usize::from(thread.has_context_name && !is_workload_s);
+            let is_namesake = is_parked && origin::can_tell_driver_threads();
+            census.contexts += usize::from(thread.has_context_name && !is_namesake);
             if !is_parked && !has_arrived(false) {
                 census.unparked += 1;
                 census.running += usize::from(thread.is_running);

@@ -201,10 +201,11 @@ impl Client {
         turn.signal(self.pid, libc::SIGKILL);
     }
 
-    /// Its death has begun, or it has called `exec`.
-    pub fn unlink(&mut self, turn: &mut Turn) {
+    /// Its death has begun, or it has called `exec`. Peers that are parked may never launch what its
+    /// work waits for.
+    pub fn unlink(&mut self, has_parked_peer: bool, turn: &mut Turn) {
         self.unlinked_at = Some(turn.now);
-        if self.has_waited_long {
+        if self.has_waited_long || (has_parked_peer && self.work_seen_since.is_some()) {
             self.declare_stuck(turn);
         }
     }

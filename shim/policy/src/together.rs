@@ -23,7 +23,8 @@ const LONGEST_TURN: Duration = Duration::from_millis(20);
 /// clients need three at most. Ranks that keep overtaking each other need many quick rounds.
 const ROUNDS_IN_A_CYCLE: u32 = 8;
 const PATIENT_ROUNDS: u32 = 3;
-/// A client that is in a turn at the deadline counts as stuck, so turns end this long before it.
+/// A client that is in a turn at the deadline counts as stuck. So its turns end this long before
+/// that, or as long before as it has ever waited for the GPU.
 const LAST_TURN_MARGIN: Duration = Duration::from_millis(250);
 /// A peer that still runs should have launched a kernel that waits for the quiet ones within this.
 const PEER_DELAY: Duration = Duration::from_millis(250);
@@ -34,7 +35,7 @@ const IDLE_FOR: Duration = Duration::from_millis(100);
 pub struct Together {
     /// Of the clients that wait for the GPU now.
     waits: BTreeMap<ClientId, Wait>,
-    longest_wait: Duration,
+    longest_waits: BTreeMap<ClientId, Duration>,
     /// A round ends when a client is quiet for whose sake turns were given.
     rounds: u32,
     round_began: Option<Instant>,
@@ -68,10 +69,11 @@ impl Together {
         };
         let is_over = self.waits.is_empty() && self.are_idle(&others, still_since, turn);
         for (id, client) in quiet {
+            let margin = self.longest_waits.get(&id).copied().unwrap_or_default();
             // A poisoned client keeps its GPU down, and might save a bad checkpoint in a turn.
             if is_over || client.is_poisoned() {
                 client.dismiss(id, turn);
-            } else if turn.now + LAST_TURN_MARGIN < deadline {
+            } else if turn.now + margin.max(LAST_TURN_MARGIN) < deadline {
                 self.offer_turn(id, client, turn);
             }
         }
@@ -86,7 +88,8 @@ impl Together {
                 self.waits
                     .insert(*id, wait.unwrap_or(Wait { began: now, has_caused_turns: false }));
             } else if let Some(wait) = wait.filter(|_| client.quiet_since().is_some()) {
-                self.longest_wait = self.longest_wait.max(now - wait.began);
+                let longest = self.longest_waits.entry(*id).or_default();
+                *longest = (now - wait.began).max(*longest);
                 is_round_over |= wait.has_caused_turns;
             }
         }
@@ -100,7 +103,8 @@ impl Together {
     fn offer_turn(&mut self, id: ClientId, client: &mut Client, turn: &mut Turn) {
         let Step::Quiet { since, is_frozen: false } = client.step else { return };
         let is_patient = self.rounds % ROUNDS_IN_A_CYCLE < PATIENT_ROUNDS;
-        let patience = if is_patient { self.longest_wait.mul_f32(1.1) } else { Duration::ZERO };
+        let longest_wait = self.longest_waits.values().copied().max().unwrap_or_default();
+        let patience = if is_patient { longest_wait.mul_f32(1.1) } else { Duration::ZERO };
         let round_began = self.round_began;
         let overdue_at = |wait: &Wait| match wait.has_caused_turns {
             true => wait.began,

@@ -124,7 +124,12 @@ impl Workload {
                 self.agentless.inspect_by(turn.now)
             }
             Event::Unlinked { client } => {
-                self.clients.present.get_mut(&client)?.unlink(turn);
+                let has_parked_peer = is_stopping
+                    && self
+                        .clients
+                        .linked()
+                        .any(|(id, it)| id != client && it.quiet_since().is_some());
+                self.clients.present.get_mut(&client)?.unlink(has_parked_peer, turn);
                 if !is_stopping {
                     self.arm_peers_of(client, turn);
                 }

@@ -19,7 +19,7 @@ pub fn reraise(signal: Signal) -> Outcome {
             let _ = SigSet::all().thread_unblock().and_then(|()| raise(*signal));
         }
     }
-    install(signal, handler, SaFlags::SA_RESETHAND | SaFlags::SA_NODEFER)
+    install(signal, handler, SaFlags::SA_RESETHAND | SaFlags::SA_NODEFER | SaFlags::SA_ONSTACK)
 }
 
 /// It calls the earlier handler if there was one, and otherwise does nothing.

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use mps_shim_tests::{
-    Gpu, Neighbours, Process, Signal, Spawn, eventually, in_pid_namespace, is_alive, name,
-    needs_root, needs_simulator, signal, stage,
+    Gpu, Neighbours, Process, Signal, eventually, in_pid_namespace, is_alive, name, needs_root,
+    needs_simulator, signal, stage,
 };
 use serde_json::Value;
 
@@ -103,7 +103,8 @@ fn the_peers_of_a_killed_rank_are_held_until_their_server_is_empty() {
         for words in ["STUCK", "mps-shim gpu replace 0", "mps-shim gpu evacuate 0"] {
             assert!(table.contains(words), "{table}");
         }
-        let samples = metrics.lines().filter(|line| line.starts_with("mps_shim_daemon_stuck_clients"));
+        let samples =
+            metrics.lines().filter(|line| line.starts_with("mps_shim_daemon_stuck_clients"));
         let count = |line: &str| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap();
         assert_eq!(samples.map(count).sum::<usize>(), ranks - 1, "{metrics}");
         assert_computes(&neighbour);
@@ -162,7 +163,9 @@ fn a_stuck_rank_is_held_when_its_container_is_killed_during_the_stop() {
     let run = job.command(&host.gpu, &stage().shim(), options, Launch::ParentDies);
     let container = host.attach("0", in_pid_namespace(&run));
     job.await_meeting(&container);
-    host.card_once("both are covered", |it| clients(it).filter(|it| it["covered"] == true).count() == 3);
+    host.card_once("both are covered", |it| {
+        clients(it).filter(|it| it["covered"] == true).count() == 3
+    });
     job.crash_a_rank(&container);
     signal(container.child(), Signal::SIGTERM);
     container.expect("still waiting for its GPU work");

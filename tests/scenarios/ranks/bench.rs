@@ -1,5 +1,6 @@
 //! Stops of a distributed job. On a GPU its kernels give up after 250 ms, and the witness holds every
-//! rank's memory, so a stranded kernel does no harm.
+//! rank's memory, so a stranded kernel does no harm. The simulator's never give up, so there set
+//! `MPS_SHIM_TEST_CONTROL_STOPS=0`.
 
 use std::path::{Path, PathBuf};
 use std::thread::sleep;

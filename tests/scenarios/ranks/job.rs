@@ -59,7 +59,7 @@ impl Job {
         };
         match launch {
             Launch::ParentDies => format!("{}wait", start_from(0)),
-            Launch::Launcher => format!("trap 'kill $all; wait' TERM; {}wait", start_from(0)),
+            Launch::Launcher => format!("trap 'kill $all; wait' TERM INT; {}wait", start_from(0)),
             Launch::RankIsParent => format!("{}exec {}", start_from(1), rank(0)),
             Launch::Deaf => format!("trap '' TERM; {}wait", start_from(0)),
         }

@@ -77,6 +77,20 @@ fn ranks_stop_together_at_the_deadline() {
 }
 
 #[test]
+fn ranks_stop_together_when_their_launcher_answers_another_signal_with_sigterm() {
+    needs_simulator!();
+    let gpu = Gpu::start();
+    let (neighbours, referee) = (gpu.neighbours(1), Referee::start(gpu.tenant("")));
+    let job = referee.new_job(&gpu, 4);
+    let tenant = job.command(&gpu, &stage().shim(), PATIENT, Launch::Launcher).start();
+    job.await_meeting(&tenant);
+    tenant.signal(Signal::SIGINT);
+    tenant.wait();
+    assert_eq!((referee.was_stranded(&job), count_departures(&tenant, "drained")), (false, 4));
+    neighbours.assert_unhurt();
+}
+
+#[test]
 fn with_no_daemon_the_peers_of_a_killed_rank_are_stuck_and_the_stop_is_called_unsafe() {
     needs_simulator!();
     for launch in Launch::ALL {

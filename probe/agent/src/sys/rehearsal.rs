@@ -1,7 +1,7 @@
 //! Finds out whether a signal would kill the process, by raising it in a throwaway copy.
 //!
 //! The copy has its own memory, and may make no system call but those that deal with its own
-//! signals. So the program's handler runs there, and changes nothing.
+//! signals. So the program's handler runs there, and can change nothing but memory that is mapped shared.
 
 use std::ffi::{c_int, c_long};
 use std::mem::offset_of;
@@ -56,7 +56,8 @@ fn rehearse(signal: c_int) -> ! {
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     // SAFETY: the only pointers are to live locals, and all of these calls are allowed after a fork.
     unsafe {
-        if libc::prctl(libc::PR_SET_DUMPABLE, 0, 0, 0, 0) == 0
+        if libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL, 0, 0, 0) == 0
+            && libc::prctl(libc::PR_SET_DUMPABLE, 0, 0, 0, 0) == 0
             && libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
             && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) == 0
         {

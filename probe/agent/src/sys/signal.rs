@@ -13,10 +13,12 @@ pub fn has_default_action(signal: c_int) -> bool {
     action(signal).is_some_and(|action| action.sa_sigaction == libc::SIG_DFL)
 }
 
-/// Whether its handler is one that the first delivery removes.
-pub fn has_one_shot_handler(signal: c_int) -> bool {
+/// Whether its handler has the flags of one that cleans up after a crash and raises the signal again.
+/// A handler that asks a program to stop has no use for all three.
+pub fn has_crash_handler(signal: c_int) -> bool {
+    const FLAGS: c_int = libc::SA_RESETHAND | libc::SA_NODEFER | libc::SA_ONSTACK;
     action(signal).is_some_and(|action| {
-        action.sa_flags & libc::SA_RESETHAND != 0 && action.sa_sigaction != libc::SIG_IGN
+        action.sa_flags & FLAGS == FLAGS && action.sa_sigaction != libc::SIG_IGN
     })
 }
 

@@ -12,7 +12,6 @@ use nix::time::{ClockId, clock_gettime};
 
 use crate::machine::{Identity, Time, tenant_name};
 
-/// The name that a probe gives itself, in every release.
 const MOST_ANCESTORS: usize = 32;
 const ID_LENGTH: usize = 64;
 /// `/proc` counts in these on every architecture.

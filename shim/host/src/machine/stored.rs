@@ -108,3 +108,19 @@ impl Machine {
         Stored { ledger: Ledger { maintenance: self.admission.stored(), tenants, faults }, servers }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::Stored;
+
+    /// No scenario can open this one, since it names processes that must be alive.
+    #[test]
+    fn version_1_with_a_stuck_client_opens_whole() {
+        let file = include_str!("../../../../tests/fixtures/state-v1-stuck.json");
+        let state = serde_json::from_str::<Value>(file).unwrap()["state"].take();
+        let stored: Stored = serde_json::from_value(state.clone()).unwrap();
+        assert_eq!(serde_json::to_value(stored).unwrap(), state);
+    }
+}

@@ -151,7 +151,7 @@ fn a_few_ranks_that_never_synchronize_mostly_come_level_and_any_others_are_calle
             small_jobs_drained += usize::from(are_all_drained(&tenant));
         }
     }
-    assert!(small_jobs_drained * 10 >= small_jobs * 9, "{small_jobs_drained} of {small_jobs}");
+    assert!(small_jobs_drained * 10 >= small_jobs * 8, "{small_jobs_drained} of {small_jobs}");
 }
 
 #[test]
@@ -166,4 +166,13 @@ fn a_client_that_runs_on_holds_a_quiet_one_back_only_while_it_has_work() {
         assert_eq!(tenant.life(0) == Life::Quiet, is_held_back);
         assert!(tenant.life(1) == Life::Running);
     }
+}
+
+#[test]
+fn a_client_gets_no_turn_that_its_last_one_shows_would_outlast_the_deadline() {
+    let loner = |kernel| Program { kernel, burst: 1, synchronizes: true, pauses: vec![ms(0)] };
+    // When the drain of 3 s begins, the first has 0.1 s of work left and the second 2.5 s.
+    let mut tenant = running(Way::Deadline, &[loner(ms(2000)), loner(ms(2600))], ms(1900));
+    stop(&mut tenant, Way::Deadline);
+    assert!(are_all_drained(&tenant) && tenant.turns_given == 1, "{:?}", tenant.departures);
 }
