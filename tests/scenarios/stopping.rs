@@ -55,6 +55,11 @@ fn a_client_that_waits_on_a_full_queue_is_drained() {
 }
 
 #[test]
+fn a_client_whose_callback_needs_a_lock_of_a_parked_thread_is_drained() {
+    assert_drains_and_dies("callback sync block-callback idle", "callback blocked");
+}
+
+#[test]
 fn a_client_with_host_callbacks_is_drained() {
     assert_drains_and_dies("thread:stand-with-callbacks=40x5 idle", "standing");
 }

@@ -18,6 +18,9 @@ use crate::state::AGENT;
 const RESTLESS_TRIES: u32 = 8;
 /// Once the event is being polled a stall is rare, and a needless release would refill the queue.
 const POLLING_PATIENCE: Duration = Duration::from_millis(250);
+/// A host callback may need a lock that a parked thread holds, and its stream then waits for ever.
+/// Nothing tells that from a long queue, so each second wait for such a program is twice as long.
+const CALLBACK_PATIENCE: Duration = Duration::from_millis(500);
 /// Enough for a slow call that holds the lock, such as the making of a context.
 const LONGEST_RELEASE: Duration = Duration::from_millis(250);
 
@@ -53,13 +56,15 @@ impl Drain {
 }
 
 fn come_to_rest(parking: &mut Parking, deadline: Instant) -> Result<u32, Obstacle> {
-    let (mut attempt, mut spoiled) = (Attempt(0), 0);
+    let (mut attempt, mut spoiled, mut callback_waits) = (Attempt(0), 0, 0);
     loop {
         let before = parking.settle()?;
         if before.contexts == 0 && !AGENT.driver_is_up.load(SeqCst) {
             return Ok(attempt.0 + 1);
         }
-        let covered = await_gpu(attempt, &before, deadline).transpose()?;
+        let release_at = Instant::now() + CALLBACK_PATIENCE * (1 << (callback_waits / 2).min(8));
+        let covered = await_gpu(attempt, &before, release_at, deadline).transpose()?;
+        callback_waits += u32::from(Instant::now() > release_at);
         match covered {
             Some(covered) if covered >= before.contexts => {
                 if parking.settle()? == before && before.is_at_rest() {
@@ -92,10 +97,11 @@ fn come_to_rest(parking: &mut Parking, deadline: Instant) -> Result<u32, Obstacl
     }
 }
 
-/// `None` if the watch thread is stuck behind a lock that a parked thread holds.
+/// `None` if the watch thread waits for a lock that a parked thread holds, or a callback may.
 fn await_gpu(
     attempt: Attempt,
     census: &Census,
+    release_at: Instant,
     deadline: Instant,
 ) -> Option<Result<usize, Obstacle>> {
     let mut announced = !census.is_at_rest();
@@ -104,6 +110,9 @@ fn await_gpu(
             Progress::Done(covered) => return Some(Some(covered)),
             _ if Instant::now() > deadline => return Some(Some(Err(Obstacle::OutOfTime))),
             Progress::Starting => return (stuck_for > attempt.patience()).then_some(None),
+            Progress::Polling if census.has_callbacks && Instant::now() > release_at => {
+                return Some(None);
+            }
             Progress::Polling => POLLING_PATIENCE,
             Progress::Blocking => Duration::MAX,
         };

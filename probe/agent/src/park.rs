@@ -73,6 +73,8 @@ pub struct Census {
     running: usize,
     switches: u64,
     pub contexts: usize,
+    /// The driver has a thread for the program's host callbacks.
+    pub has_callbacks: bool,
 }
 
 impl Census {
@@ -150,6 +152,7 @@ impl Parking {
             // A program can give a thread of its own the name that the driver's have.
             let is_namesake = is_parked && origin::can_tell_driver_threads();
             census.contexts += usize::from(thread.has_context_name && !is_namesake);
+            census.has_callbacks |= has_arrived(false) && !thread.has_driver_name;
             if !is_parked && !has_arrived(false) {
                 census.unparked += 1;
                 census.running += usize::from(thread.is_running);

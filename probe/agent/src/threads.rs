@@ -15,12 +15,16 @@ use crate::sys::directory;
 /// The driver runs one thread of this name for each context.
 const CONTEXT_THREAD: &[u8] = b"cuda-EvtHandlr";
 
+/// The names of the driver's threads begin so, apart from that of the one that runs host callbacks.
+const DRIVER_PREFIX: &[u8] = b"cuda";
+
 pub struct Thread {
     pub id: i32,
     pub is_running: bool,
     /// Grows whenever the thread has run.
     pub switches: u64,
     pub has_context_name: bool,
+    pub has_driver_name: bool,
 }
 
 pub fn claim_as_ours() {
@@ -77,6 +81,7 @@ fn parse(status: &[u8], listed_as: i32) -> Option<Thread> {
         is_running: *state == b'R' || switches.is_none(),
         switches: switches.unwrap_or(0),
         has_context_name: field(b"Name:") == Some(CONTEXT_THREAD),
+        has_driver_name: field(b"Name:").is_some_and(|name| name.starts_with(DRIVER_PREFIX)),
     })
 }
 

@@ -11,6 +11,8 @@ use libloading::os::unix::Library;
 use mps_shim_probe::{Error, LIBRARY, Result};
 use mps_shim_protocol::Code;
 
+pub static CALLBACK_LOCK: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
 const SPIN: &str = concat!(include_str!("../../../probe/src/spin.ptx"), "\0");
 const ASSERT: &str = concat!(include_str!("assert.ptx"), "\0");
 const CRUNCH: &str = concat!(include_str!("crunch.ptx"), "\0");
@@ -171,9 +173,10 @@ impl Work {
         ))
     }
 
-    /// Queues a host function that takes a millisecond.
+    /// Queues a host function that takes a millisecond, and needs [`CALLBACK_LOCK`].
     pub fn call_back(self) -> Result<()> {
         extern "C" fn pause(_: usize) {
+            let _held = CALLBACK_LOCK.lock();
             thread::sleep(Duration::from_millis(1));
         }
         call!(cuLaunchHostFunc(self.stream => Handle, pause => extern "C" fn(usize), 0 => usize))

@@ -57,6 +57,11 @@ impl Tenant {
                 self.each("queued", |work| (0..count).try_for_each(|_| work.spin(length)))?;
             }
             "callback" => self.each("callback queued", Work::call_back)?,
+            "block-callback" => {
+                let _held = crate::cuda::CALLBACK_LOCK.lock();
+                self.each("callback blocked", Work::call_back)?;
+                nix::unistd::pause();
+            }
             "sync" => self.each("synchronized", Work::synchronize)?,
             "illegal" => self.provoke(Work::access_illegally)?,
             "assert" => self.provoke(Work::fail_assertion)?,

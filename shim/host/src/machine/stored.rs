@@ -63,6 +63,9 @@ pub struct StoredServer {
     /// Each one's pid, and its start in clock ticks. One that has died is listed for as long as its
     /// death could explain a fault.
     pub clients: Vec<(i32, Option<u64>)>,
+    /// It may have others too, so the next daemon must not take it for empty once those have left.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub has_unknown_clients: bool,
     pub unseen: Option<usize>,
     pub uid: Option<u32>,
     pub is_faulted: bool,

@@ -24,8 +24,8 @@ impl Servers {
         self.places.entry(place.clone()).or_default();
         let stage = if is_current { Stage::Current } else { Stage::Retiring { since: turn.now } };
         let mut server = Server::new(place, gpus, stage, turn.now);
-        server.has_unknown_clients = stored.is_none();
-        let StoredServer { clients, unseen, uid, is_faulted, busy_since, stuck } =
+        server.has_unknown_clients = stored.as_ref().is_none_or(|it| it.has_unknown_clients);
+        let StoredServer { clients, unseen, uid, is_faulted, busy_since, stuck, .. } =
             stored.unwrap_or_default();
         (server.control_pid, server.uid) = (Some(pid), uid);
         (server.log.unseen, server.log.gap_until) = (unseen, Some(turn.now));

@@ -180,18 +180,17 @@ impl Servers {
         self.of_group(group).map(row).collect()
     }
 
-    /// The caller fills in their clients. A server whose clients we don't know is left out, so that the
-    /// next daemon does not take it for empty.
+    /// The caller fills in their clients.
     pub fn stored(&self) -> BTreeMap<ServerId, StoredServer> {
         let store = |server: &Server| StoredServer {
             clients: Vec::new(),
             stuck: Vec::new(),
+            has_unknown_clients: server.has_unknown_clients,
             unseen: server.log.unseen,
             uid: server.uid,
             is_faulted: server.state == State::Faulted,
             busy_since: server.busy_since.map(|time| time.as_secs()),
         };
-        let known = self.servers.iter().filter(|(_, server)| !server.has_unknown_clients);
-        known.map(|(&id, server)| (id, store(server))).collect()
+        self.servers.iter().map(|(&id, server)| (id, store(server))).collect()
     }
 }
