@@ -126,9 +126,9 @@ proptest! {
     fn a_signal_to_one_worker_ends_it_and_no_other(loners in vec(loner(), 3..6), age in micros(900_000)) {
         let mut tenant = running(Way::ParentDies, &loners, age);
         // The first dies at once. Its death arms the second, which then drains by itself.
-        for worker in 0..2 {
+        for (worker, loner) in loners.iter().enumerate().take(2) {
             tenant.terminate(worker);
-            tenant.wait(loners[worker].kernel * loners[worker].burst as u32 + ms(2));
+            tenant.wait(loner.kernel * loner.burst as u32 + ms(2));
             prop_assert!(tenant.life(worker) == Life::Dead);
         }
         prop_assert!(tenant.clients().skip(2).all(|client| tenant.life(client) == Life::Running));
