@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use mps_shim_console::values;
 use mps_shim_deploy::print::{Format, render};
-use mps_shim_deploy::runtime::{Spec, wire};
+use mps_shim_deploy::runtime::{Host, Spec, wire};
 use mps_shim_deploy::{Environment, Request, Run};
 use mps_shim_linux::procfs::Stat;
 use mps_shim_mps::{control, gpus, limits, log::Log};
@@ -110,7 +110,8 @@ fn oci_spec(bytes: &[u8], _: &str) {
         fs::create_dir_all(directory.join("GPU-00000000-0000-0000-0000-000000000000")).unwrap();
         (directory, Builder::new_current_thread().enable_all().build().unwrap())
     });
-    let wired = |spec: &mut Spec| HOST.1.block_on(wire(spec, &HOST.0, &HOST.0));
+    let host = Host { directory: HOST.0.clone(), next: "runc".into() };
+    let wired = |spec: &mut Spec| HOST.1.block_on(wire(spec, &HOST.0, "id", &host));
     let (Ok(mut spec), Ok(before @ Value::Object(_))) =
         (from_slice::<Spec>(bytes), from_slice(bytes))
     else {

@@ -152,7 +152,11 @@ impl Host {
     }
 
     pub fn start() -> Self {
-        let mut host = Self::without_daemon();
+        Self::with_daemon(1)
+    }
+
+    pub fn with_daemon(gpus: usize) -> Self {
+        let mut host = Self::with_gpus(gpus);
         host.start_daemon();
         host
     }
@@ -169,6 +173,11 @@ impl Host {
 
     pub fn tenant(&self, name: &str) -> Value {
         listed_tenant(self.gpu.shim("ps --json --directory").arg(self.directory()), name)
+    }
+
+    /// Runs one of the operator's commands.
+    pub fn order(&self, words: &str) -> String {
+        succeed(self.gpu.shim(words).env("MPS_SHIM_DIRECTORY", self.directory()))
     }
 
     pub fn directory(&self) -> PathBuf {

@@ -1,6 +1,6 @@
 //! The jobs in nomad/, and printed jobs, on a real agent.
 
-mod agent;
+pub mod agent;
 
 use std::fs;
 

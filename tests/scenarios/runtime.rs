@@ -1,14 +1,19 @@
 //! `mps-shim-runtime` under real engines, each of them the scenario's own.
 
 mod bench;
+mod bundle;
+mod cdi;
+mod cdi_specs;
+mod configure;
 pub mod node;
 mod specs;
 
 use mps_shim_tests::{Spawn, eventually};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use self::node::{NEEDS, Node};
+use self::node::{Engines, NEEDS, Node};
 use crate::engine::{Host, VICTIM, has, succeed};
+use crate::nomad::agent::Agent;
 
 const GPU: &str = "--env NVIDIA_VISIBLE_DEVICES=0";
 
@@ -30,10 +35,14 @@ fn assert_covers_an_exec(node: &Node, exec: &str) -> Value {
 
 #[test]
 fn as_dockers_default_it_protects_a_gpus_containers_and_leaves_the_rest_alone() {
-    if !needs("dockerd --version && docker compose version") {
-        return;
-    }
-    let node = Node::on(Host::start()).with_docker();
+    [Engines::Installed, Engines::Current]
+        .into_iter()
+        .filter(|it| it.are_here() && needs("docker compose version"))
+        .for_each(try_as_dockers_default);
+}
+
+fn try_as_dockers_default(engines: Engines) {
+    let node = Node::with(engines, Host::start()).with_docker();
     let neighbours = node.host.gpu.neighbours(2);
     let options = "--name web --init --read-only --cap-drop ALL --user 1000 --stop-timeout 40";
     let victim = node.command(&format!("docker run {GPU} {options} IMAGE {VICTIM}")).start();
@@ -89,10 +98,14 @@ fn as_dockers_default_it_protects_a_gpus_containers_and_leaves_the_rest_alone() 
 
 #[test]
 fn a_container_that_starts_before_the_daemon_is_mended_by_its_restart_policy() {
-    if !needs("dockerd --version") {
-        return;
-    }
-    let mut node = Node::on(Host::without_daemon()).with_docker();
+    [Engines::Installed, Engines::Current]
+        .into_iter()
+        .filter(|it| it.are_here())
+        .for_each(start_before_the_daemon);
+}
+
+fn start_before_the_daemon(engines: Engines) {
+    let mut node = Node::with(engines, Host::without_daemon()).with_docker();
     let early = node
         .command(&format!("docker run --name early --restart always {GPU} IMAGE tenant init idle"))
         .finish();
@@ -105,15 +118,14 @@ fn a_container_that_starts_before_the_daemon_is_mended_by_its_restart_policy() {
 
 #[test]
 fn under_containerd_a_pods_container_gets_its_name_and_grace_period() {
-    if !needs("ctr --version") {
-        return;
-    }
-    let node = Node::on(Host::start()).with_containerd();
-    node.succeed("HERE/mps-shim runtime configure containerd --file HERE/fresh --write");
-    let effective = node.succeed("containerd --config HERE/fresh config dump");
-    assert!(
-        effective.contains("runtimes.mps-shim.options]") && effective.contains("runtimes.runc]")
-    );
+    [Engines::Installed, Engines::Current]
+        .into_iter()
+        .filter(|it| it.are_here())
+        .for_each(try_a_pod_s_container);
+}
+
+fn try_a_pod_s_container(engines: Engines) {
+    let node = Node::with(engines, Host::start()).with_containerd();
     node.succeed("ctr image import --snapshotter native HERE/image.tar");
     let run = |annotations: &str, rest: &str| {
         let annotations: String = annotations
@@ -163,4 +175,47 @@ fn under_podman_an_unchanged_image_is_protected() {
     let refused = node.command(&format!("{run} -e NVIDIA_VISIBLE_DEVICES=7 IMAGE id")).finish();
     assert_ne!(refused.status, 0);
     assert!(refused.stderr.contains("give an index, or one of GPU-"), "{refused:?}");
+}
+
+#[test]
+fn a_container_that_joins_another_keeps_its_own_name_and_timeout_and_their_shared_memory() {
+    for engines in [Engines::Installed, Engines::Current].into_iter().filter(|it| it.are_here()) {
+        let node = Node::with(engines, Host::start()).with_docker();
+        node.succeed(
+            "docker run --detach --name first --stop-timeout 77 --ipc shareable IMAGE sleep 999",
+        );
+        node.succeed("docker exec first cp /bin/id /dev/shm/from-first");
+        let options = "--network container:first --ipc container:first --env MPS_SHIM_MPS=off";
+        let script = "echo $MPS_SHIM_NAME $MPS_SHIM_STOP_TIMEOUT /dev/shm/*";
+        for (timeout, expected) in [("20", "19s"), ("-1", "31536000s")] {
+            let run = format!(
+                "docker run --rm --name second --stop-timeout {timeout} {options} {GPU} IMAGE sh -c"
+            );
+            assert_eq!(
+                succeed(node.command(&run).arg(script)),
+                format!("second {expected} /dev/shm/from-first")
+            );
+        }
+    }
+}
+
+#[test]
+fn under_nomad_an_unchanged_image_is_protected() {
+    if !(Engines::Current.are_here() && needs("nomad version")) {
+        return;
+    }
+    let node = Node::with(Engines::Current, Host::with_daemon(2)).with_docker();
+    let (agent, neighbours) = (Agent::start_on(&node), node.host.gpu.neighbours(1));
+    let config = json!({ "image": node.host.image.0, "runtime": "mps-shim", "network_mode": "none", "args": VICTIM.split(' ').collect::<Vec<_>>() });
+    let task = json!({ "Name": "web", "Driver": "docker", "Config": config, "KillTimeout": 20_000_000_000u64, "Env": { "NVIDIA_VISIBLE_DEVICES": "0" } });
+    agent.run(&json!({ "ID": "web", "TaskGroups": [{ "Name": "web", "Tasks": [task] }] }));
+    agent.await_output("web", "standing", 1);
+    assert_eq!(node.host.tenant("web/web")["shim"], true);
+    let exec = format!(
+        "alloc exec -i=false -t=false {} tenant init",
+        agent.allocation("web")["ID"].as_str().unwrap()
+    );
+    assert!(succeed(&mut agent.nomad(&exec)).contains("mps=true"));
+    assert_eq!(agent.stop("web"), 143);
+    neighbours.assert_unhurt();
 }

@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use mps_shim_mps::card::{bare_uuid, is_uuid};
 
+use crate::node_numbers::{node_number, node_numbers};
 use crate::wanted::Wanted;
 
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +29,10 @@ pub enum Error {
         "--gpus asks for {wanted} GPUs, but one daemon can give it {served}; ask for fewer, or group them in `mps-shim daemon --gpu`"
     )]
     Count { wanted: usize, served: usize },
+    #[error(
+        "the container's device nodes do not tell which MIG instance it has; give that instance's UUID in CUDA_VISIBLE_DEVICES"
+    )]
+    UnknownInstance,
 }
 
 impl Error {
@@ -67,10 +72,22 @@ pub fn candidates(directory: &Path, wanted: &Wanted) -> Result<Vec<Choice>, Erro
         (Err(_), [uuid]) if is_uuid(uuid) => [(uuid.clone(), directory.join(uuid))].into(),
         (served, _) => served?,
     };
-    let uuids: Vec<_> = match &wanted.names[..] {
-        [] => served.keys().cloned().collect(),
-        names => {
+    let nodes: Option<Vec<_>> = wanted.names.iter().map(|name| node_number(name)).collect();
+    let uuids: Vec<_> = match (&wanted.names[..], &nodes) {
+        ([], _) => served.keys().cloned().collect(),
+        (names, None) => {
             names.iter().map(|name| uuid_of(name, directory, &served)).collect::<Result<_, _>>()?
+        }
+        (names, Some(nodes)) => {
+            let numbers = node_numbers(directory);
+            let on = |node| {
+                served.keys().filter(|uuid| numbers.get(*uuid) == Some(node)).collect::<Vec<_>>()
+            };
+            let uuids: Vec<_> = nodes.iter().flat_map(on).cloned().collect();
+            if uuids.is_empty() {
+                return Err(not_served(&names.join(","), &served));
+            }
+            uuids
         }
     };
     let mut daemons = BTreeMap::<_, Vec<_>>::new();
@@ -78,7 +95,7 @@ pub fn candidates(directory: &Path, wanted: &Wanted) -> Result<Vec<Choice>, Erro
         daemons.entry(&served[uuid]).or_default().push(uuid.clone());
     }
     // Device nodes say which GPUs a container may use, and not that it needs them all.
-    if daemons.len() > 1 && !wanted.names.iter().all(|name| node_number(name).is_some()) {
+    if daemons.len() > 1 && nodes.is_none() {
         return Err(Error::Separate(uuids.join(" and ")));
     }
     let is_jetson =
@@ -128,7 +145,7 @@ fn uuid_of(
     // `0:1` is a MIG device.
     let is_index = name.split(':').all(|part| part.parse::<u32>().is_ok());
     let beginning = match node_number(name) {
-        Some(minor) => uuid_of_node(minor).or_else(|| by_index(minor)),
+        Some(node) => node_numbers(directory).into_iter().find(|it| it.1 == node).map(|it| it.0),
         None if is_index => by_index(name),
         None => Some(name.into()),
     };
@@ -137,26 +154,13 @@ fn uuid_of(
         |uuid: &&String| beginning.as_ref().is_some_and(|text| bare_uuid(uuid).starts_with(text));
     match served.keys().filter(fits).collect::<Vec<_>>()[..] {
         [uuid] => Ok(uuid.clone()),
-        _ => {
-            let served = served.keys().cloned().collect::<Vec<_>>().join(", ");
-            Err(Error::NotServed { name: name.into(), served })
-        }
+        _ => Err(not_served(name, served)),
     }
 }
 
-/// The `1` of `/dev/nvidia1`.
-pub fn node_number(path: &str) -> Option<&str> {
-    path.strip_prefix("/dev/nvidia").filter(|number| number.parse::<u32>().is_ok())
-}
-
-/// A node's number need not be its GPU's index.
-fn uuid_of_node(minor: &str) -> Option<String> {
-    fs::read_dir("/proc/driver/nvidia/gpus").ok()?.flatten().find_map(|gpu| {
-        let text = fs::read_to_string(gpu.path().join("information")).ok()?;
-        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-        let uuid = field("GPU UUID:").filter(|uuid| is_uuid(uuid))?;
-        (field("Device Minor:")? == minor).then(|| uuid.into())
-    })
+fn not_served(name: &str, served: &BTreeMap<String, PathBuf>) -> Error {
+    let served = served.keys().cloned().collect::<Vec<_>>().join(", ");
+    Error::NotServed { name: name.into(), served }
 }
 
 #[cfg(test)]

@@ -5,9 +5,11 @@ use std::path::Path;
 
 use clap::ValueEnum;
 
-use super::daemons::{Choice, candidates, node_number};
+use super::daemons::{Choice, candidates};
 use super::environment::{CUDA_DEVICES, Environment, TOOLKIT_DEVICES};
 use super::flags::Flag;
+use super::node_numbers::node_number;
+use super::toolkit::Toolkit;
 use super::wanted::{CDI_PREFIX, Wanted};
 use super::{Error, Run, fields};
 
@@ -63,6 +65,7 @@ impl Request {
         for (key, value) in fields::split(&flag.value) {
             match (key.as_str(), value.as_deref()) {
                 ("device", Some(names)) => self.wanted.add(names),
+                ("driver", Some("cdi")) => self.access = Some(Access::Cdi),
                 ("auto", None) => self.wanted.add("auto"),
                 ("all", None) | ("count", Some("all" | "-1")) => {}
                 (count, None) | ("count", Some(count)) => {
@@ -124,7 +127,7 @@ impl Request {
                 if run.last("runtime").is_none() {
                     run.add("runtime", "nvidia");
                 }
-                run.set_variable(TOOLKIT_DEVICES, list);
+                run.set_variable(TOOLKIT_DEVICES, Toolkit::installed().device_list(&list));
             }
             Access::Manual => {}
         }
@@ -158,6 +161,10 @@ mod tests {
             ),
             ("--gpus 2", format!(r#"--gpus "device={b},{c}" img"#)),
             ("--gpus device=2 -e NVIDIA_VISIBLE_DEVICES=0", format!("--gpus device={c} img")),
+            (
+                "--gpus driver=cdi,device=nvidia.com/gpu=gpu2",
+                format!("--device nvidia.com/gpu={c} img"),
+            ),
             ("--device nvidia.com/gpu=2", format!("--device nvidia.com/gpu={c} img")),
             (
                 "-e NVIDIA_VISIBLE_DEVICES=1",

@@ -6,6 +6,7 @@
 mod arguments;
 mod container;
 mod daemons;
+mod dockerd;
 mod environment;
 mod fields;
 mod first_process;
@@ -13,12 +14,14 @@ mod flags;
 mod gpu;
 mod host_shm;
 mod image;
+mod node_numbers;
 mod own_pipes;
 mod pick;
 pub mod print;
 pub mod runtime;
 mod stopping;
 mod tool;
+mod toolkit;
 mod wanted;
 mod wiring;
 

@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use mps_shim_console::values::{Brief, duration, signal, signal_name};
 
+use super::dockerd::Dockerd;
 use super::environment::Environment;
 use super::{Image, Run};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
+/// The most that the shim takes.
+pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How long before Docker's SIGKILL the shim sends its own.
 pub const MARGIN: Duration = Duration::from_secs(1);
 
@@ -35,14 +38,22 @@ pub fn agree(run: &mut Run, image: &Image, environment: &Environment) -> Result<
 fn agree_on_time(run: &mut Run, environment: &Environment) -> Result<(), super::Error> {
     let timeout = environment.parse("MPS_SHIM_STOP_TIMEOUT", duration)?;
     let extended = environment.parse("MPS_SHIM_MAX_STOP_TIMEOUT", duration)?;
-    let grace = match run.take("stop-timeout").pop().map(|flag| flag.number()).transpose()? {
-        Some(seconds @ ..2) => return Err(Error::NoGrace(seconds).into()),
-        seconds => seconds.map(i64::unsigned_abs),
+    let typed = run.take("stop-timeout").pop().map(|flag| flag.number()).transpose()?;
+    let of_engine = || {
+        Dockerd::find()
+            .default_stop_seconds()
+            .filter(|&it| it >= 2 && timeout.or(extended).is_none())
+    };
+    let seconds = typed.or_else(of_engine);
+    let grace = match seconds {
+        Some(seconds @ 0..2) => return Err(Error::NoGrace(seconds).into()),
+        // To Docker, a negative timeout is one that never ends.
+        seconds => seconds.map(|seconds| seconds.try_into().unwrap_or(u64::MAX)),
     };
     let timeout = match (timeout, extended, grace) {
         (Some(timeout), _, _) => timeout,
         (None, Some(extended), _) => extended.min(DEFAULT_TIMEOUT),
-        (None, None, Some(grace)) => Duration::from_secs(grace) - MARGIN,
+        (None, None, Some(grace)) => (Duration::from_secs(grace) - MARGIN).min(LONGEST_TIMEOUT),
         (None, None, None) => DEFAULT_TIMEOUT,
     };
     let longest = timeout.max(extended.unwrap_or_default());
@@ -51,7 +62,7 @@ fn agree_on_time(run: &mut Run, environment: &Environment) -> Result<(), super::
     if grace < needed {
         return Err(Error::Disagreement { grace, longest }.into());
     }
-    run.add("stop-timeout", grace);
+    run.add("stop-timeout", seconds.unwrap_or(needed as i64));
     run.set_variable("MPS_SHIM_STOP_TIMEOUT", Brief(timeout));
     Ok(())
 }
@@ -101,6 +112,8 @@ mod tests {
         for (options, docker, shim) in [
             ("", "10", "9s"),
             ("--stop-timeout 60", "60", "59s"),
+            ("--stop-timeout -1", "-1", "31536000s"),
+            ("--stop-timeout -1 -e MPS_SHIM_STOP_TIMEOUT=1m", "-1", "60s"),
             ("-e MPS_SHIM_STOP_TIMEOUT=2500ms", "4", "2.5s"),
             ("-e MPS_SHIM_STOP_TIMEOUT=", "10", "9s"),
             ("-e MPS_SHIM_MAX_STOP_TIMEOUT=2m", "121", "9s"),
@@ -117,7 +130,6 @@ mod tests {
     fn a_stop_that_docker_would_cut_short_is_refused() {
         for (options, complaint) in [
             ("--stop-timeout 1", "no time"),
-            ("--stop-timeout -1", "no time"),
             ("--stop-timeout 10 -e MPS_SHIM_STOP_TIMEOUT=9.5", "after 10s"),
             ("--stop-timeout 10 -e MPS_SHIM_MAX_STOP_TIMEOUT=1m", "may take 60s"),
             ("-e MPS_SHIM_STOP_TIMEOUT=soon", "MPS_SHIM_STOP_TIMEOUT is wrong"),

@@ -4,6 +4,18 @@ use crate::environment::{CUDA_DEVICES, Environment};
 
 pub const CDI_PREFIX: &str = "nvidia.com/gpu=";
 
+/// Whether this is a CDI name of one of NVIDIA's kinds of GPU, such as `runtime.nvidia.com/gpu=0`.
+pub fn is_cdi_gpu(name: &str) -> bool {
+    name.contains(CDI_PREFIX)
+}
+
+/// Without a CDI kind, or the `gpu` or `mig` that some CDI files put before an index.
+fn plain_name(name: &str) -> &str {
+    let name = name.split_once(CDI_PREFIX).map_or(name, |(_, name)| name).trim();
+    let index = name.strip_prefix("gpu").or(name.strip_prefix("mig"));
+    index.filter(|index| index.starts_with(|first: char| first.is_ascii_digit())).unwrap_or(name)
+}
+
 /// With no names and no count, all the GPUs of any one daemon.
 #[derive(Default)]
 pub struct Wanted {
@@ -14,7 +26,7 @@ pub struct Wanted {
 
 impl Wanted {
     pub fn add(&mut self, list: &str) {
-        for name in list.split(',').map(|name| name.trim().trim_start_matches(CDI_PREFIX)) {
+        for name in list.split(',').map(plain_name) {
             match name.to_lowercase().as_str() {
                 "" | "all" | "none" | "void" => {}
                 "auto" => self.count = Some(1),
@@ -39,6 +51,8 @@ impl Wanted {
         let by_cuda = by_cuda.filter(|_| self.names.is_empty() && self.count.is_none());
         match (by_cuda, nodes) {
             (Some(list), []) => self.add(list),
+            // A card's node does not tell its MIG instances apart.
+            (Some(list), [_]) if list.to_uppercase().starts_with("MIG-") => self.add(list),
             (Some(list), [_, _, ..]) => list.split(',').for_each(|name| {
                 let node = name.trim().parse().ok().and_then(|index: usize| nodes.get(index));
                 self.add(node.unwrap_or(&name));

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
 
 use serde::Deserialize;
 
@@ -14,8 +13,38 @@ pub struct Container {
     pub compose_project: Option<String>,
     pub compose_service: Option<String>,
     pub stop_signal: Option<String>,
-    /// `None` where Docker uses its default, or waits for ever.
-    pub stop_timeout: Option<Duration>,
+    /// `None` where Docker uses its default. With a negative number it waits for ever.
+    pub stop_seconds: Option<i64>,
+    /// The image's and the user's, as `NAME=value`, before the engine adds its own.
+    pub variables: Vec<String>,
+    /// What `--gpus` and the CDI names of `--device` asked for.
+    pub device_requests: Vec<DeviceRequest>,
+    /// The host's paths that `--device` gave.
+    pub devices: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct DeviceRequest {
+    pub driver: String,
+    /// -1 for all.
+    pub count: i64,
+    #[serde(rename = "DeviceIDs")]
+    pub ids: Option<Vec<String>>,
+}
+
+/// The part of `hostconfig.json` that is read.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct HostConfig {
+    device_requests: Option<Vec<DeviceRequest>>,
+    devices: Option<Vec<Device>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Device {
+    path_on_host: String,
 }
 
 /// The part of `config.v2.json` that is read.
@@ -29,26 +58,36 @@ struct Record {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Config {
+    env: Option<Vec<String>>,
     labels: Option<BTreeMap<String, String>>,
     stop_signal: Option<String>,
     stop_timeout: Option<i64>,
 }
 
 impl Container {
-    /// Docker mounts a container's `/etc/hostname` from the directory that has its record.
-    pub fn beside_hostname(source: &Path) -> Option<Self> {
-        Self::parse(&fs::read(source.with_file_name("config.v2.json")).ok()?)
+    /// From the container's directory below Docker's `containers`.
+    pub fn read(directory: &Path) -> Option<Self> {
+        let container = Self::parse(&fs::read(directory.join("config.v2.json")).ok()?)?;
+        let host = fs::read(directory.join("hostconfig.json")).unwrap_or_default();
+        let HostConfig { device_requests, devices } =
+            serde_json::from_slice(&host).unwrap_or_default();
+        Some(Self {
+            device_requests: device_requests.unwrap_or_default(),
+            devices: devices.into_iter().flatten().map(|device| device.path_on_host).collect(),
+            ..container
+        })
     }
 
     /// The container with this id, in which this process runs.
     pub fn of_process(pid: i32, id: &str) -> Option<Self> {
         let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
-        let hostname = format!("/containers/{id}/hostname");
-        let data_root = mounts.split(' ').find_map(|word| word.strip_suffix(&hostname));
+        // That file may be another container's, but it is below the same directory.
+        let hostnames = mounts.split(' ').filter(|word| word.ends_with("/hostname"));
+        let data_roots = hostnames.filter_map(|path| Some(path.rsplit_once("/containers/")?.0));
         // The second is the host's file system, to a container in the host's pid namespace.
-        let paths = |data| ["", "/proc/1/root"].map(|root| format!("{root}{data}{hostname}"));
-        let mut sources = data_root.into_iter().chain(["/var/lib/docker"]).flat_map(paths);
-        sources.find_map(|source| Self::beside_hostname(Path::new(&source)))
+        let paths = |data| ["", "/proc/1/root"].map(|root| format!("{root}{data}/containers/{id}"));
+        let mut directories = data_roots.chain(["/var/lib/docker"]).flat_map(paths);
+        directories.find_map(|directory| Self::read(Path::new(&directory)))
     }
 
     /// What a tenant in it is called by default.
@@ -60,13 +99,14 @@ impl Container {
         let Record { name, config } = serde_json::from_slice(text).ok()?;
         let mut labels = config.labels.unwrap_or_default();
         let mut label = |key| labels.remove(key).filter(|value| !value.is_empty());
-        let seconds = config.stop_timeout.and_then(|seconds| seconds.try_into().ok());
         Some(Self {
             name: name.map(|name| name.trim_start_matches('/').into()),
             compose_project: label("com.docker.compose.project"),
             compose_service: label("com.docker.compose.service"),
             stop_signal: config.stop_signal,
-            stop_timeout: seconds.map(Duration::from_secs),
+            stop_seconds: config.stop_timeout,
+            variables: config.env.unwrap_or_default(),
+            ..Self::default()
         })
     }
 }
@@ -86,17 +126,18 @@ mod tests {
             compose_project: Some("shop".into()),
             compose_service: Some("worker".into()),
             stop_signal: Some("SIGINT".into()),
-            stop_timeout: Some(Duration::from_secs(30)),
+            stop_seconds: Some(30),
+            ..Container::default()
         };
         assert_eq!(container, expected);
     }
 
     #[test]
-    fn what_is_null_empty_or_endless_costs_no_other_field() {
+    fn what_is_null_or_empty_costs_no_other_field() {
         for config in [
             r#"{}"#,
             r#"{"Labels": null, "StopTimeout": null}"#,
-            r#"{"Labels": {"com.docker.compose.service": ""}, "StopTimeout": -1}"#,
+            r#"{"Labels": {"com.docker.compose.service": ""}, "Env": null}"#,
         ] {
             let text = format!(r#"{{"Name": "/web", "Config": {config}}}"#);
             let expected = Container { name: Some("web".into()), ..Container::default() };

@@ -22,6 +22,9 @@ const LONGEST_SOCKET_PATH: usize = 107;
 const REPLACEMENT_POLL: Duration = Duration::from_millis(100);
 const START_DAEMON: &str = "start the control daemon on the host (`mps-shim daemon`)";
 
+const UNDER_SELINUX: &str = "under SELinux a container may not connect to a host's socket, so start \
+                             it with `--security-opt label=disable`";
+
 pub struct PipeDirectory {
     pub path: PathBuf,
     /// Whether the variable names it, as opposed to the driver's default.
@@ -168,8 +171,10 @@ impl PipeDirectory {
                 "uid {uid} is not permitted to open the control socket in {:?}: permission denied",
                 self.path
             ),
-            "let that user search the directory and write to the socket, or run as the daemon's \
-             user (--user)",
+            format!(
+                "let that user search the directory and write to the socket, or run as the \
+                 daemon's user (--user); {UNDER_SELINUX}"
+            ),
         )
     }
 
@@ -197,6 +202,11 @@ impl PipeDirectory {
                 ),
                 "close any open nvidia-cuda-mps-control session, or replace the daemon \
                  (`mps-shim daemon --on-wedge replace` does that unaided)",
+            )],
+            Greeting::Failed(Errno::EACCES) => vec![id.fail(
+                MayPass,
+                format!("connecting to the control socket in {path:?} is not permitted"),
+                format!("check the socket's permissions; {UNDER_SELINUX}"),
             )],
             Greeting::Failed(errno) => vec![id.fail(
                 MayPass,

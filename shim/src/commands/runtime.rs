@@ -65,14 +65,14 @@ pub fn run(args: Args) -> Outcome {
             block_on(async { Err(runtime::run(&arguments).await.into()) })
         }
         Verb::Enter { target, command } => block_on(enter(target, command)),
-        Verb::Configure { engine, file, write } => {
-            let file = file.unwrap_or(engine.usual_file());
+        Verb::Configure { engine, file, write } => block_on(async {
+            let file = file.unwrap_or_else(|| engine.usual_file());
             match write {
-                true => engine.write(&file)?,
-                false => io::stdout().write_all(engine.merged(&file)?.as_bytes())?,
+                true => engine.write(&file).await?,
+                false => io::stdout().write_all(engine.merged(&file).await?.as_bytes())?,
             }
             Ok(Exit::SUCCESS)
-        }
+        }),
     }
 }
 

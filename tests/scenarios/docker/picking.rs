@@ -7,13 +7,9 @@ use serde_json::Value;
 
 use super::NEEDS;
 use super::ordinary::{gpu_of, printed, two_gpus};
-use crate::engine::{Host, has, succeed, unique_name};
+use crate::engine::{Host, has, unique_name};
 
 const AUTO: &str = "--gpus device=auto";
-
-fn order(host: &Host, words: &str) -> String {
-    succeed(host.gpu.shim(words).env("MPS_SHIM_DIRECTORY", host.directory()))
-}
 
 #[test]
 fn it_picks_the_open_gpu_with_the_most_free_memory() {
@@ -23,15 +19,15 @@ fn it_picks_the_open_gpu_with_the_most_free_memory() {
     let host = two_gpus();
     fs::write(host.gpu.directory().join("sim/taken-mib-0"), "71680").unwrap();
     eventually("the daemon has seen the memory go", || {
-        let listing: Value = serde_json::from_str(&order(&host, "ps --json")).unwrap();
+        let listing: Value = serde_json::from_str(&host.order("ps --json")).unwrap();
         listing["gpus"][0]["memory_used_bytes"].as_u64() >= Some(71680 << 20)
     });
     for _ in 0..2 {
         assert_eq!(gpu_of(&host, &printed(&host, AUTO)), 1);
     }
-    order(&host, "gpu cordon 1");
+    host.order("gpu cordon 1");
     assert_eq!(gpu_of(&host, &printed(&host, AUTO)), 0);
-    order(&host, "gpu cordon 0");
+    host.order("gpu cordon 0");
     let refused = printed(&host, AUTO);
     assert!(refused.status == 125 && refused.stderr.contains("is cordoned"), "{refused:?}");
 }

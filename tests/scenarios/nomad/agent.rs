@@ -9,27 +9,41 @@ use mps_shim_tests::{Process, Signal, Spawn, eventually, stage};
 use serde_json::Value;
 
 use crate::engine::{Host, repository, succeed};
+use crate::runtime::node::Node;
 
 /// The host's hold would cover the controls too.
 const NO_HOLD: &str = "MPS_SHIM_HOLD = \"0\"";
 
 pub struct Agent<'host> {
     host: &'host Host,
+    /// Its sandbox and its Docker, unless it has the machine's.
+    node: Option<&'host Node>,
     address: String,
     process: Process,
     _alone: File,
 }
 
-fn nomad(words: &str) -> Command {
-    let mut command = Command::new("nomad");
+fn nomad(node: Option<&Node>, words: &str) -> Command {
+    let mut command = node.map_or_else(|| Command::new("nomad"), |node| node.command("nomad"));
+    let given =
+        command.get_envs().filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())));
+    let given: Vec<_> = given.collect();
     // No variable of the developer's may lead to a real cluster.
-    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).envs(given);
     command.env("CHECKPOINT_DISABLE", "1").args(words.split_whitespace());
     command
 }
 
 impl<'host> Agent<'host> {
     pub fn start(host: &'host Host) -> Self {
+        Self::launch(host, None)
+    }
+
+    pub fn start_on(node: &'host Node) -> Self {
+        Self::launch(&node.host, Some(node))
+    }
+
+    fn launch(host: &'host Host, node: Option<&'host Node>) -> Self {
         // Agents on one machine share their cgroups.
         let alone = File::create(std::env::temp_dir().join("mps-shim-test-nomad.lock")).unwrap();
         alone.lock().unwrap();
@@ -40,25 +54,32 @@ impl<'host> Agent<'host> {
         let ports = format!("ports {{\nhttp = {http}\nrpc = {rpc}\nserf = {serf}\n}}");
         fs::write(&own, format!("{ports}\nclient {{ cpu_total_compute = 4000 }}")).unwrap();
 
-        let mut command = nomad("agent -dev -data-dir");
+        let mut command = nomad(node, "agent -dev -data-dir");
         command.arg(host.gpu.directory().join("nomad"));
         for file in [repository("nomad/dev.hcl"), repository("nomad/client.hcl"), own] {
             command.arg("-config").arg(file);
         }
         let address = format!("http://127.0.0.1:{http}");
-        let agent = Self { host, address, process: command.start(), _alone: alone };
+        let agent = Self { host, node, address, process: command.start(), _alone: alone };
         agent.process.expect("node registration complete");
         agent
     }
 
     pub fn nomad(&self, words: &str) -> Command {
-        let mut command = nomad(words);
+        let mut command = nomad(self.node, words);
         command.env("NOMAD_ADDR", &self.address);
         command
     }
 
     pub fn get(&self, path: &str) -> Value {
         serde_json::from_str(&succeed(self.nomad("operator api -X GET").arg(path))).unwrap()
+    }
+
+    /// Runs a job that is given as in Nomad's API.
+    pub fn run(&self, job: &Value) {
+        let file = self.host.gpu.directory().join("job.json");
+        fs::write(&file, serde_json::json!({ "Job": job }).to_string()).unwrap();
+        succeed(self.nomad("job run -detach -json").arg(file));
     }
 
     /// Runs one of the jobs in nomad/, or a variant of it, on the simulator.
@@ -146,7 +167,8 @@ impl Drop for Agent<'_> {
                 .current_dir(self.host.gpu.directory())
                 .status();
         }
-        self.process.signal(Signal::SIGINT);
+        let pid = if self.node.is_some() { self.process.child() } else { self.process.pid() };
+        mps_shim_tests::signal(pid, Signal::SIGINT);
         self.process.wait_at_most(mps_shim_tests::deadline());
     }
 }

@@ -1,15 +1,51 @@
 //! Engines of the scenario's own, in namespaces where they cannot touch the machine's.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 
 use mps_shim_tests::{Process, Spawn, eventually, stage, wrapped};
+use serde_json::json;
 
-use crate::engine::{Host, docker, succeed};
+use crate::engine::{Host, docker, has, succeed};
 
 pub const NEEDS: [&str; 4] =
     ["docker info", "test $(id -u) = 0", "unshare --net --pid --fork true", "tini --version"];
+
+/// Which Docker and containerd a node has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Engines {
+    /// The machine's own.
+    Installed,
+    /// containerd 1.7, from Debian 13.
+    Trixie,
+    /// Docker 28 and containerd 2, from Debian's unstable.
+    Current,
+}
+
+impl Engines {
+    /// A value for PATH.
+    pub fn path(self) -> String {
+        let own = std::env::var("PATH").unwrap();
+        let root = match self {
+            Self::Installed => return own,
+            Self::Trixie => "/opt/mps-shim-ci/engines-trixie/usr",
+            Self::Current => "/opt/mps-shim-ci/engines-sid/usr",
+        };
+        format!("{root}/bin:{root}/sbin:{own}")
+    }
+
+    /// Whether a scenario can run them. If not, it is skipped, or fails in CI.
+    pub fn are_here(self) -> bool {
+        let program = match self {
+            Self::Installed => "dockerd",
+            Self::Trixie => "/opt/mps-shim-ci/engines-trixie/usr/bin/containerd",
+            Self::Current => "/opt/mps-shim-ci/engines-sid/usr/sbin/dockerd",
+        };
+        has(&[&NEEDS[..], &[&format!("{program} --version")]].concat())
+    }
+}
 
 /// A network with only loopback, and nothing in the places where engines keep their state. All that
 /// runs in it ends when it is dropped.
@@ -40,17 +76,23 @@ impl Sandbox {
 /// A host on which the package is installed, and no engine knows of it yet.
 pub struct Node {
     services: Vec<Process>,
+    engines: Engines,
     pub sandbox: Sandbox,
     pub host: Host,
 }
 
 impl Node {
     pub fn on(host: Host) -> Self {
-        let node = Self { services: Vec::new(), sandbox: Sandbox::start(), host };
+        Self::with(Engines::Installed, host)
+    }
+
+    pub fn with(engines: Engines, host: Host) -> Self {
+        let node = Self { services: Vec::new(), engines, sandbox: Sandbox::start(), host };
         let binary = node.file("mps-shim");
         fs::hard_link(stage().shim(), &binary)
             .or_else(|_| fs::copy(stage().shim(), &binary).map(drop))
             .unwrap();
+        symlink(&binary, node.file("mps-shim-runtime")).unwrap();
         succeed(docker("save --output").arg(node.file("image.tar")).arg(&node.host.image.0));
         let directory = node.host.directory();
         let settings = format!("MPS_SHIM_DIRECTORY={directory:?}\nMPS_SHIM_NEXT_RUNTIME=runc");
@@ -71,6 +113,7 @@ impl Node {
             self.sandbox.command(&self.host.words(&words.replace("HERE", here)).join(" "));
         command
             .env("HOME", here)
+            .env("PATH", format!("{here}/programs:{}", self.engines.path()))
             .env("CONTAINERS_CONF", self.file("podman"))
             .env("STORAGE_DRIVER", "vfs");
         command
@@ -99,13 +142,15 @@ impl Node {
 
     pub fn with_containerd(mut self) -> Self {
         let unwanted = r#"["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]"#;
-        self.configure("containerd", &format!("version = 2\ndisabled_plugins = {unwanted}\n"));
+        let settings = format!("version = 2\ndisabled_plugins = {unwanted}\n");
+        fs::write(self.file("containerd"), settings).unwrap();
         self.serve("containerd --config HERE/containerd", "ctr --connect-timeout 1s version");
         self
     }
 
     pub fn with_docker(self) -> Self {
         let mut node = self.with_containerd();
+        node.add_toolkit();
         let settings = r#"{"default-runtime": "mps-shim", "storage-driver": "vfs", "bridge": "none",
             "iptables": false, "ip-forward": false, "ip-masq": false, "cgroup-parent": "/mps-shim-test"}"#;
         node.configure("docker", settings);
@@ -116,7 +161,31 @@ impl Node {
         node
     }
 
+    /// What engines see of NVIDIA's toolkit: the hook behind `--gpus`, which here has nothing to do,
+    /// and a CDI file. No process opens its nodes.
+    fn add_toolkit(&self) {
+        fs::create_dir_all(self.file("programs")).unwrap();
+        symlink("/bin/true", self.file("programs/nvidia-container-runtime-hook")).unwrap();
+        let node = |name: &str, major, minor| json!({ "path": format!("/dev/{name}"), "type": "c", "major": major, "minor": minor });
+        let device = |name: &str, cards: &[usize]| {
+            let nodes: Vec<_> =
+                cards.iter().map(|&it| node(&format!("nvidia{it}"), 195, it)).collect();
+            json!({ "name": name, "containerEdits": { "deviceNodes": nodes } })
+        };
+        let uuids = self.host.gpu.uuids();
+        let mut devices = vec![device("all", &Vec::from_iter(0..uuids.len()))];
+        for (index, uuid) in uuids.iter().enumerate() {
+            devices.extend([device(&index.to_string(), &[index]), device(uuid, &[index])]);
+        }
+        let library = json!({ "hostPath": stage().lib().join("libcuda.so.1"), "containerPath": "/driver/libcuda.so.1", "options": ["ro", "bind"] });
+        let common = json!({ "env": ["NVIDIA_VISIBLE_DEVICES=void"], "deviceNodes": [node("nvidiactl", 195, 255)], "mounts": [library] });
+        let file = json!({ "cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices, "containerEdits": common });
+        let script = r#"mkdir /run/cdi; echo "$0" >/run/cdi/nvidia.json"#;
+        succeed(self.sandbox.command("sh -ec").args([script, &file.to_string()]));
+    }
+
     pub fn with_podman(self) -> Self {
+        self.add_toolkit();
         let init = self.sandbox.command("sh -c").arg("command -v catatonit").finish().stdout;
         let init = PathBuf::from(init.trim());
         let helpers = init.parent().unwrap();

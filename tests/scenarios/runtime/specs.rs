@@ -1,81 +1,13 @@
-//! The runtime as an engine calls it, in front of a stand-in that only notes its arguments.
+//! What the runtime makes of a spec.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::Command;
+use std::fs;
+use std::os::unix::fs::symlink;
 
-use mps_shim_tests::{Daemon, Gpu, Spawn, needs_simulator};
+use mps_shim_tests::{Spawn, needs_simulator};
 use serde_json::{Value, json};
 
+use super::bundle::{Bundle, source, spec, variable, with};
 use crate::engine::succeed;
-
-struct Bundle(Gpu);
-
-impl Bundle {
-    /// On a host with two GPUs.
-    fn new() -> Self {
-        let bundle = Self(Gpu::setup().gpus(2).daemon(Daemon::NotStarted).start());
-        for (index, uuid) in bundle.0.uuids().iter().enumerate() {
-            fs::create_dir(bundle.file(uuid)).unwrap();
-            symlink(uuid, bundle.file(&index.to_string())).unwrap();
-        }
-        bundle.program("runc", "echo runc \"$@\"");
-        bundle
-    }
-
-    fn file(&self, name: &str) -> PathBuf {
-        self.0.directory().join(name)
-    }
-
-    fn program(&self, name: &str, script: &str) {
-        fs::write(self.file(name), format!("#!/bin/sh\n{script}")).unwrap();
-        fs::set_permissions(self.file(name), Permissions::from_mode(0o755)).unwrap();
-    }
-
-    fn runtime(&self, words: &str) -> Command {
-        let mut command = self.0.shim(words);
-        let here = self.0.directory();
-        command.arg0("mps-shim-runtime").env("MPS_SHIM_DIRECTORY", here).current_dir(here);
-        command.env("MPS_SHIM_NEXT_RUNTIME", self.file("runc"));
-        command
-    }
-
-    /// The spec's text afterwards.
-    fn create(&self, spec: &str) -> String {
-        fs::write(self.file("config.json"), spec).unwrap();
-        assert_eq!(
-            succeed(&mut self.runtime("--root r create -b . id")),
-            "runc --root r create -b . id"
-        );
-        fs::read_to_string(self.file("config.json")).unwrap()
-    }
-
-    fn edited(&self, spec: &Value) -> Value {
-        serde_json::from_str(&self.create(&spec.to_string())).unwrap()
-    }
-}
-
-fn spec(variables: &str, command: &str) -> Value {
-    let words = |text: &str| json!(text.split(' ').collect::<Vec<_>>());
-    json!({ "process": { "env": words(variables), "args": words(command) } })
-}
-
-fn with(mut spec: Value, key: &str, value: Value) -> Value {
-    spec[key] = value;
-    spec
-}
-
-fn variable<'a>(spec: &'a Value, name: &str) -> Option<&'a str> {
-    let mut lines = spec["process"]["env"].as_array()?.iter().filter_map(Value::as_str);
-    lines.find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
-}
-
-fn source<'a>(spec: &'a Value, destination: &str) -> Option<&'a str> {
-    spec["mounts"].as_array()?.iter().find(|mount| mount["destination"] == destination)?["source"]
-        .as_str()
-}
 
 #[test]
 fn what_is_not_known_is_kept_and_a_second_edit_changes_nothing() {
@@ -103,7 +35,6 @@ fn a_container_that_needs_no_shim_keeps_its_very_bytes() {
     for spec in [
         spec("A=b", "serve"),
         spec("NVIDIA_VISIBLE_DEVICES=0 NVIDIA_VISIBLE_DEVICES=void", "serve"),
-        spec("NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=utility", "monitor"),
         spec("NVIDIA_VISIBLE_DEVICES=0 CUDA_VISIBLE_DEVICES=-1", "serve"),
         spec("NVIDIA_VISIBLE_DEVICES=0 MPS_SHIM_RUNTIME=Off", "serve"),
         spec("NVIDIA_VISIBLE_DEVICES=all", "/sbin/docker-init -- mps-shim daemon"),
@@ -198,32 +129,5 @@ fn an_error_goes_to_the_engines_log_and_the_spec_stays() {
         let last: Value = serde_json::from_str(log.lines().last().unwrap()).unwrap();
         assert!(last["msg"].as_str().unwrap().contains(remedy), "{last}");
         assert_eq!(fs::read_to_string(bundle.file("config.json")).unwrap(), text);
-    }
-}
-
-#[test]
-fn an_engines_settings_are_merged_once_or_left_alone() {
-    needs_simulator!();
-    let bundle = Bundle::new();
-    let file = bundle.file("settings");
-    let merged = |engine: &str, old: &str| {
-        fs::write(&file, old).unwrap();
-        bundle.0.shim(&format!("runtime configure {engine} --file")).arg(&file).finish()
-    };
-    for (engine, old, kept, added) in [
-        ("docker", r#"{"runtimes": {"nvidia": {}}}"#, "\"nvidia\"", "\"mps-shim\": {"),
-        ("podman", "[engine.runtimes]\ncrun = []", "crun = []", "runtimes]\nmps-shim = [\""),
-        ("containerd", "version = 3\n# mine\nSystemdCgroup=true", "# mine", "cri.v1.runtime"),
-        ("containerd", "version = 2\nSystemdCgroup=true", "version = 2", "SystemdCgroup = true"),
-        ("crio", "# mine", "# mine", "runtime_path = \""),
-    ] {
-        let new = merged(engine, old).stdout;
-        assert!(new.contains(kept) && new.contains(added), "{new}");
-        assert_eq!(merged(engine, &new).stdout, new);
-    }
-    for (engine, old) in [("docker", "{,}"), ("docker", "[]"), ("containerd", "debug = true")] {
-        let refused = merged(engine, old);
-        assert_eq!(refused.status, 125);
-        assert!(refused.stderr.contains("is left as it is"), "{refused:?}");
     }
 }

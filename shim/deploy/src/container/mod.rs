@@ -87,6 +87,9 @@ fn setting(flag: &Flag) -> Result<Setting<'_>, Error> {
             Setting::Ulimit { name: key, soft: number(soft)?, hard: number(hard)? }
         }
         "stop-signal" => Setting::StopSignal(value),
+        "stop-timeout" if flag.number()? < 0 => {
+            return Err(flag.not_like("60, since only Docker can wait for ever"));
+        }
         "stop-timeout" => Setting::StopSeconds(flag.number()?),
         "restart" => Setting::Restart(restart(flag)?),
         "pull" => Setting::Pull(value),

@@ -8,6 +8,7 @@ use crate::container::Setting::{self, *};
 use crate::container::{Container, Mount, MountKind, Restart};
 use crate::environment::{SHIM, TOOLKIT_DEVICES};
 use crate::flags::Flag;
+use crate::toolkit::Toolkit;
 
 const KEYS: &str = "annotation=metadata.annotations label=metadata.labels hostname=spec.hostname \
     cap-add=spec.containers.0.securityContext.capabilities.add \
@@ -116,7 +117,7 @@ impl Pod {
             Gpus(ref fields) => {
                 let [(_, Some(uuids))] = &fields[..] else { return Err(PLAIN_GPUS) };
                 self.manifest["spec"]["runtimeClassName"] = "nvidia".into();
-                self.set_variable(TOOLKIT_DEVICES, uuids);
+                self.set_variable(TOOLKIT_DEVICES, &Toolkit::installed().device_list(uuids));
             }
             Mount(ref mount) => self.mount(mount)?,
             Plain(ref plain) => {

@@ -8,6 +8,7 @@ use crate::container::Setting::{self, *};
 use crate::container::{Container, Mount, MountKind, Restart};
 use crate::environment::TOOLKIT_DEVICES;
 use crate::flags::Flag;
+use crate::toolkit::Toolkit;
 
 /// Nomad takes a map whose keys have dots, or a block, only as a list of one map.
 const DRIVER_KEYS: &str = "add-host=extra_hosts cap-add cap-drop dns=dns_servers \
@@ -83,7 +84,7 @@ impl Job {
             Gpus(ref fields) => {
                 let [(_, Some(uuids))] = &fields[..] else { return Err(super::PLAIN_GPUS) };
                 config["runtime"] = "nvidia".into();
-                self.set_variable(TOOLKIT_DEVICES, uuids);
+                self.set_variable(TOOLKIT_DEVICES, &Toolkit::installed().device_list(uuids));
             }
             // Docker makes the missing source of a --volume, and Nomad does so only in this form.
             Mount(Mount { kind: MountKind::Bind, short_form: Some(ref text), .. }) => {

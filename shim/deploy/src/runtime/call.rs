@@ -36,6 +36,11 @@ impl<'a> Call<'a> {
         value(self.rest, &["bundle", "b"]).unwrap_or(".".as_ref()).into()
     }
 
+    /// The container's, in a call that creates one.
+    pub fn id(&self) -> &str {
+        self.rest.last().and_then(|word| word.to_str()).unwrap_or_default()
+    }
+
     /// The file that describes an `exec`'s process, and the container's id. Engines always give both.
     pub fn process(&self) -> Option<(PathBuf, &OsStr)> {
         let (id, options) = self.rest.split_last()?;

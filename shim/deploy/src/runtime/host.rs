@@ -6,13 +6,12 @@ use std::{env, fs};
 
 use super::error::Error;
 use crate::environment::Environment;
+use crate::tool::find;
+use crate::toolkit;
 
 /// The daemon's unit reads it too.
 const FILE: &str = "/etc/default/mps-shim";
-const RUNTIMES: [&str; 3] = ["nvidia-container-runtime", "runc", "crun"];
-/// Podman leaves PATH out of some calls. The last is the GPU Operator's.
-const USUAL_PATH: &str =
-    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/nvidia/toolkit";
+const RUNTIMES: [&str; 3] = [toolkit::RUNTIME, "runc", "crun"];
 /// Set for the next runtime, since NVIDIA's may be set up to call this one in turn.
 const CALLED_BEFORE: &str = "MPS_SHIM_RUNTIME_CALLED";
 
@@ -29,11 +28,6 @@ impl Host {
         let setting = |name| {
             let own = env::var(name).ok().filter(|value| !value.trim().is_empty());
             own.or(file.get(name).map(|value| value.trim_matches(['"', '\'']).into()))
-        };
-        let path = format!("{}:{USUAL_PATH}", env::var("PATH").unwrap_or_default());
-        let find = |name: &str| {
-            let directories = env::split_paths(&path).filter(|directory| directory.is_absolute());
-            directories.map(|directory| directory.join(name)).find(|file| file.is_file())
         };
         let next = match setting("MPS_SHIM_NEXT_RUNTIME") {
             _ if env::var_os(CALLED_BEFORE).is_some() => {

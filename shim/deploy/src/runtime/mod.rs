@@ -5,7 +5,9 @@ pub mod configure;
 mod create;
 mod error;
 mod exec;
+mod gpu;
 mod host;
+mod nodes;
 mod platform;
 mod spec;
 
@@ -16,7 +18,7 @@ use self::call::Call;
 pub use self::configure::PROGRAM;
 pub use self::create::wire;
 pub use self::error::Error;
-use self::host::Host;
+pub use self::host::Host;
 pub use self::spec::Spec;
 
 /// Returns only if it fails, and has then told the engine why.
@@ -33,7 +35,7 @@ pub async fn run(arguments: &[OsString]) -> Error {
 async fn edit(call: &Call<'_>) -> Result<Host, Error> {
     let host = Host::read()?;
     match call.verb() {
-        Some("create" | "run") => create::edit(&call.bundle(), &host.directory).await?,
+        Some("create" | "run") => create::edit(&call.bundle(), call.id(), &host).await?,
         Some("exec") => exec::edit(call, &host).await?,
         _ => {}
     }

@@ -1,4 +1,5 @@
-//! What the engine or the orchestrator knows about a container: its name, and how it will be stopped.
+//! What the engine or the orchestrator knows about a container: its name, its `/dev/shm`, and how it
+//! will be stopped.
 
 use std::path::Path;
 use std::time::Duration;
@@ -7,32 +8,60 @@ use mps_shim_console::values::{Brief, duration, signal};
 use mps_shim_linux::docker;
 use serde_json::Value;
 
-use super::spec::{self, Spec};
+use super::spec::{self, Spec, Variables, text};
 use crate::Error;
+use crate::dockerd::Dockerd;
 use crate::environment::Environment;
-use crate::stopping::{self, DEFAULT_TIMEOUT, MARGIN};
+use crate::stopping::{self, DEFAULT_TIMEOUT, LONGEST_TIMEOUT, MARGIN};
+
+/// From containerd's annotation, or CRI-O's.
+fn role_in_pod(spec: &Spec) -> Option<&str> {
+    let keys = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"];
+    keys.into_iter().find_map(|key| spec.annotation(key))
+}
 
 pub fn is_pause(spec: &Spec) -> bool {
-    let keys = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"];
-    keys.into_iter().any(|key| spec.annotation(key) == Some("sandbox"))
+    role_in_pod(spec) == Some("sandbox")
+}
+
+/// Whether the user has sized, mounted or shared `/dev/shm`, rather than left it to the engine.
+pub fn has_chosen_shm(spec: &Spec) -> bool {
+    let mut namespaces = spec.at("linux", "/namespaces").as_array().into_iter().flatten();
+    // Every container of a pod joins the pod's, so there that shows no choice.
+    let joins_another = pod_name(spec).is_none()
+        && namespaces.any(|it| it["type"] == "ipc" && !text(&it["path"]).is_empty());
+    let mut mounts =
+        spec.mounts.iter().flatten().filter(|mount| mount["destination"] == "/dev/shm");
+    joins_another
+        || !mounts.all(|mount| {
+            let (source, options) = (text(&mount["source"]), mount["options"].as_array());
+            let size =
+                options.into_iter().flatten().map(text).find(|option| option.starts_with("size="));
+            // Docker keeps it there only if other containers may join it.
+            let is_shareable = source.ends_with("/mounts/shm");
+            size.is_none_or(|size| ["size=65536k", "size=67108864"].contains(&size))
+                && Path::new(source).ends_with("shm")
+                && !source.contains("kubernetes.io~")
+                && !is_shareable
+        })
 }
 
 /// The shim's settings that follow from them.
 pub fn variables(
     spec: &Spec,
     bundle: &Path,
+    docker: Option<&docker::Container>,
     environment: &Environment,
-) -> Result<Vec<(&'static str, String)>, Error> {
-    let docker = docker_container(spec).unwrap_or_default();
+) -> Result<Variables, Error> {
     let mut variables = Vec::new();
     // Under Nomad the shim finds its job's and task's names by itself.
     if environment.get("MPS_SHIM_NAME").or(environment.get("NOMAD_JOB_NAME")).is_none() {
-        let in_docker = docker.service_or_name().map(Into::into);
+        let in_docker = docker.and_then(docker::Container::service_or_name).map(Into::into);
         let name = pod_name(spec).or(in_docker).or_else(|| podman_name(bundle));
         variables.extend(name.map(|name| ("MPS_SHIM_NAME", name)));
     }
     let stop_signal = spec.annotation("org.opencontainers.image.stopSignal");
-    let stop_signal = stop_signal.or(docker.stop_signal.as_deref());
+    let stop_signal = stop_signal.or(docker.and_then(|it| it.stop_signal.as_deref()));
     let number = stop_signal.and_then(|name| signal(name).ok());
     let number =
         number.filter(|number| ![libc::SIGKILL, libc::SIGSTOP, libc::SIGCHLD].contains(number));
@@ -41,7 +70,7 @@ pub fn variables(
 
     let timeout = environment.parse("MPS_SHIM_STOP_TIMEOUT", duration)?;
     let extended = environment.parse("MPS_SHIM_MAX_STOP_TIMEOUT", duration)?;
-    if let Some(grace) = grace(spec, &docker) {
+    if let Some(grace) = grace(spec, docker) {
         let longest = grace.saturating_sub(MARGIN).max(MARGIN / 2);
         let timeout = timeout.or(extended.map(|time| time.min(DEFAULT_TIMEOUT))).or(Some(longest));
         for (name, time) in
@@ -53,10 +82,15 @@ pub fn variables(
     Ok(variables)
 }
 
-/// Docker puts none of this in the spec.
-fn docker_container(spec: &Spec) -> Option<docker::Container> {
-    let (source, _) = spec.mounted().find(|(_, destination)| *destination == "/etc/hostname")?;
-    docker::Container::beside_hostname(Path::new(source))
+/// Docker puts none of this in the spec. The files that it mounts lead to its records, but under
+/// `--network container:X` they are X's.
+pub fn docker_record(spec: &Spec, id: &str) -> Option<docker::Container> {
+    let mut sources = spec
+        .mounted()
+        .filter(|(_, path)| ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].contains(path));
+    sources.find_map(|(source, _)| {
+        docker::Container::read(&Path::new(source).parent()?.with_file_name(id))
+    })
 }
 
 /// Podman's bundle is `ID/userdata`, beside its lists of containers.
@@ -83,13 +117,17 @@ fn pod_name(spec: &Spec) -> Option<String> {
 }
 
 /// How long after the stop signal the platform kills the container.
-fn grace(spec: &Spec, docker: &docker::Container) -> Option<Duration> {
+fn grace(spec: &Spec, docker: Option<&docker::Container>) -> Option<Duration> {
     let of_pod = || spec.annotation("io.kubernetes.pod.terminationGracePeriod")?.parse().ok();
     let of_podman = || {
         let typed = spec.annotation("org.systemd.property.TimeoutStopUSec")?;
         Some(typed.strip_prefix("uint64 ")?.parse::<u64>().ok()? / 1_000_000)
     };
-    let grace = of_pod().or_else(of_podman).map(Duration::from_secs).or(docker.stop_timeout)?;
-    // The shim takes no time above a year.
-    Some(grace.min(Duration::from_secs(365 * 24 * 3600)))
+    let of_docker = || {
+        let seconds = docker?.stop_seconds.or_else(|| Dockerd::find().default_stop_seconds())?;
+        // A negative timeout is one that never ends.
+        Some(seconds.try_into().unwrap_or(u64::MAX))
+    };
+    let seconds = of_pod().or_else(of_podman).or_else(of_docker)?;
+    Some(Duration::from_secs(seconds).min(LONGEST_TIMEOUT + MARGIN))
 }

@@ -14,6 +14,8 @@ use crate::environment::Environment;
 /// Holds a container's [`Changes`], which `runc state` gives back for an `exec`.
 pub const ANNOTATION: &str = "mps-shim.changes";
 
+pub type Variables = Vec<(&'static str, String)>;
+
 #[derive(Serialize, Deserialize)]
 pub struct Spec {
     #[serde(skip_serializing_if = "Option::is_none")]

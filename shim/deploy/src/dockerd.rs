@@ -1,0 +1,46 @@
+//! The settings of this host's Docker engine. It is not asked, since it may be waiting for us.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+const PID_FILE: &str = "/run/docker.pid";
+const USUAL_CONFIG_FILE: &str = "/etc/docker/daemon.json";
+
+pub struct Dockerd {
+    /// Empty if it is not running.
+    arguments: Vec<String>,
+}
+
+impl Dockerd {
+    pub fn find() -> Self {
+        let pid =
+            fs::read_to_string(PID_FILE).ok().and_then(|text| text.trim().parse::<u32>().ok());
+        let line = pid.and_then(|pid| fs::read_to_string(format!("/proc/{pid}/cmdline")).ok());
+        Self { arguments: line.unwrap_or_default().split('\0').map(Into::into).collect() }
+    }
+
+    pub fn option(&self, name: &str) -> Option<&str> {
+        self.arguments.iter().enumerate().rev().find_map(|(at, word)| {
+            match word.strip_prefix("--")?.strip_prefix(name)? {
+                "" => self.arguments.get(at + 1).map(String::as_str),
+                rest => rest.strip_prefix('='),
+            }
+        })
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.option("config-file").unwrap_or(USUAL_CONFIG_FILE).into()
+    }
+
+    /// For a container that has no stop timeout of its own. `None` stands for Docker's 10 s.
+    pub fn default_stop_seconds(&self) -> Option<i64> {
+        const NAME: &str = "default-stop-timeout";
+        let in_file = || {
+            let text = fs::read_to_string(self.config_file()).ok()?;
+            serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')).ok()?[NAME].as_i64()
+        };
+        self.option(NAME).and_then(|text| text.parse().ok()).or_else(in_file)
+    }
+}
