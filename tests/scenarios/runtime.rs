@@ -126,7 +126,8 @@ fn under_containerd_a_pods_container_gets_its_name_and_grace_period() {
 
 fn try_a_pod_s_container(engines: Engines) {
     let node = Node::with(engines, Host::start()).with_containerd();
-    node.succeed("ctr image import --snapshotter native HERE/image.tar");
+    let local = if engines == Engines::Current { "--local" } else { "" };
+    node.succeed(&format!("ctr image import {local} --snapshotter native HERE/image.tar"));
     let run = |annotations: &str, rest: &str| {
         let annotations: String = annotations
             .split(' ')

@@ -28,8 +28,10 @@ pub fn is_pause(spec: &Spec) -> bool {
 pub fn has_chosen_shm(spec: &Spec) -> bool {
     let mut namespaces = spec.at("linux", "/namespaces").as_array().into_iter().flatten();
     // Every container of a pod joins the pod's, so there that shows no choice.
-    let joins_another = pod_name(spec).is_none()
-        && namespaces.any(|it| it["type"] == "ipc" && !text(&it["path"]).is_empty());
+    let is_in_pod =
+        pod_name(spec).is_some() || spec.annotation("io.kubernetes.cri-o.SandboxID").is_some();
+    let joins_another =
+        !is_in_pod && namespaces.any(|it| it["type"] == "ipc" && !text(&it["path"]).is_empty());
     let mut mounts =
         spec.mounts.iter().flatten().filter(|mount| mount["destination"] == "/dev/shm");
     joins_another

@@ -48,7 +48,7 @@ pub fn edit(file: &Path, old: &str, link: &str, release: Release) -> Result<Edit
     let version = version_of(&own).or(settings.version).or(own.is_empty().then_some(2));
     let plugin = match version {
         None | Some(..2) => {
-            return Err("it is of version 1; start from `containerd config default`".into());
+            return Err("it has no `version = 2` or later, so it is of version 1; start from `containerd config default`".into());
         }
         Some(2) => PLUGINS[0],
         Some(_) => PLUGINS[1],

@@ -44,8 +44,10 @@ fn with(object: &str, title: &str, keys: &[&str], value: &str) -> Result<String,
     // The new member comes first, and is indented as the first one was.
     let inside = &object[1..];
     let indent = &inside[..inside.len() - inside.trim_start().len()];
-    let member = format!("{:#}", nested(rest))
-        .replace('\n', if indent.contains('\n') { indent } else { " " });
+    let member = match indent.contains('\n') {
+        true => format!("{:#}", nested(rest)).replace('\n', indent),
+        false => nested(rest).to_string(),
+    };
     Ok(format!("{{{indent}{}: {member},{inside}", json!(key)))
 }
 
