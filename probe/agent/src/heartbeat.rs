@@ -6,8 +6,11 @@ use std::time::{Duration, Instant};
 use mps_shim_probe::{BeatKernel, Context, Result, Stream};
 use mps_shim_protocol::Code;
 
-/// A beat on a quiet GPU ends within this. A slower one is looked at again on each later tick.
-const PROMPT: Duration = Duration::from_millis(1);
+use crate::watch::is_leaving;
+
+/// A beat is timed closely for this long, which covers a crowded GPU. A slower one is looked at
+/// again on each later tick.
+const PROMPT: Duration = Duration::from_millis(10);
 /// A module load holds up the workload's launches, so a failed one is not tried again soon.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
@@ -72,10 +75,10 @@ impl Heartbeat {
         }
         let Some(launched) = kit.in_flight_since else { return Ok(None) };
         while !context.is_idle(&kit.stream)? {
-            if launched.elapsed() > PROMPT {
+            if launched.elapsed() > PROMPT || is_leaving() {
                 return Ok(None);
             }
-            sleep(Duration::from_micros(20));
+            sleep((launched.elapsed() / 8).max(Duration::from_micros(20)));
         }
         kit.in_flight_since = None;
         Ok(Some(launched.elapsed()))

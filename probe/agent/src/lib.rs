@@ -26,7 +26,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::{env, io, panic, process, thread};
 
 use mps_shim_probe::Driver;
-use mps_shim_protocol::{LINK_VARIABLE, MEMORY_LIMIT_VARIABLE, NEXT_INJECTION_VARIABLE};
+use mps_shim_protocol::{LINK_VARIABLE, NEXT_INJECTION_VARIABLE};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 /// The driver compiles the heartbeat's PTX on the calling thread's stack.
@@ -59,8 +59,7 @@ fn start_threads(driver: Driver) -> io::Result<()> {
     sys::current_contexts::remember_driver(driver);
     sys::origin::remember_driver(driver);
     sys::hooks::in_forked_child(fork::let_go);
-    let limit = env::var_os(MEMORY_LIMIT_VARIABLE).map(|text| text.to_string_lossy().into_owned());
-    spawn("mps-shim-watch", move || watch::run(driver, limit))?;
+    spawn("mps-shim-watch", move || watch::run(driver))?;
     exit::register();
     let link = env::var(LINK_VARIABLE).ok().as_deref().and_then(link::Link::parse);
     spawn("mps-shim-link", move || orders::serve(link))

@@ -52,6 +52,7 @@ pub fn serve(mut link: Option<Link>) {
             Some(Ok(Some(Order::Drain))) => drain_and_await_kill(link.as_ref()),
             Some(Ok(Some(Order::ReportIfIdle))) => idleness::ask(),
             Some(Ok(Some(Order::AwaitAdmission))) => route::note_queued(),
+            Some(Ok(Some(Order::Limit { variables }))) => route::note_limits(variables),
             Some(Ok(Some(Order::Proceed { pipe_directory }))) => route::note_answer(pipe_directory),
             Some(Ok(_)) => {}
             Some(Err(link::Lost)) => link = None,

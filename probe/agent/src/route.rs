@@ -1,4 +1,4 @@
-//! Lets the supervisor choose the MPS server, before the driver connects to one.
+//! Lets the supervisor choose the MPS server and the process's limits, before the driver reads them.
 //!
 //! A start-up script may have changed the pipe directory since the shim was admitted. The process
 //! then waits here, inside `cuInit`, until the supervisor has an admission for the new one.
@@ -10,7 +10,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 use std::{env, path};
 
-use mps_shim_protocol::{Destination, LONGEST_PIPE_DIRECTORY, Report};
+use mps_shim_protocol::{
+    Destination, LONGEST_PIPE_DIRECTORY, MEMORY_LIMIT_VARIABLE, OwnLimits, Report,
+};
 
 use crate::link;
 use crate::state::AGENT;
@@ -31,8 +33,10 @@ static DESTINATION: OnceLock<Report> = OnceLock::new();
 static IS_QUEUED: AtomicBool = AtomicBool::new(false);
 /// The supervisor's answer: the pipe directory to use, or `None` to keep the one that is named.
 static REDIRECTION: OnceLock<Option<OsString>> = OnceLock::new();
-/// Set once the process no longer waits, whether or not it got an answer.
-static ROUTING_FINISHED: OnceLock<()> = OnceLock::new();
+/// The variables that hold the process to its tenant's share.
+static LIMITS: OnceLock<Vec<(String, String)>> = OnceLock::new();
+/// Set once the process no longer waits, whether or not it got an answer, to its memory limit then.
+static ROUTING_FINISHED: OnceLock<Option<String>> = OnceLock::new();
 
 /// Waits for the supervisor's answer, and sets the pipe variable as that says.
 ///
@@ -57,6 +61,7 @@ pub fn choose_pipe_directory() {
         let session = link::session();
         if session.is_some() && session != asked_on {
             let Some(destination) = destination() else { return };
+            link::send(&Report::OwnLimits(OwnLimits::from(|name| env::var_os(name))));
             asked_on = session.filter(|_| link::send(DESTINATION.get_or_init(|| destination)));
         }
         sleep(pause);
@@ -64,6 +69,9 @@ pub fn choose_pipe_directory() {
     }
     if let Some(Some(directory)) = REDIRECTION.get() {
         environment::set(PIPE_VARIABLE, directory);
+    }
+    for (name, value) in LIMITS.get().into_iter().flatten() {
+        environment::set(name, value.as_ref());
     }
 }
 
@@ -84,6 +92,10 @@ pub fn note_queued() {
     IS_QUEUED.store(true, SeqCst);
 }
 
+pub fn note_limits(variables: Vec<(String, String)>) {
+    LIMITS.get_or_init(|| variables);
+}
+
 pub fn note_answer(directory: Option<OsString>) {
     REDIRECTION.get_or_init(|| directory);
 }
@@ -100,10 +112,13 @@ pub fn resend_destination() {
 }
 
 pub fn finish() {
-    ROUTING_FINISHED.get_or_init(|| ());
+    ROUTING_FINISHED.get_or_init(|| {
+        env::var_os(MEMORY_LIMIT_VARIABLE).map(|it| it.to_string_lossy().into_owned())
+    });
 }
 
 /// The driver reads the pipe variable at its first call, so the agent must make none before this.
-pub fn wait_until_finished() {
-    ROUTING_FINISHED.wait();
+/// Gives the memory limit that the driver will read.
+pub fn wait_until_finished() -> Option<String> {
+    ROUTING_FINISHED.wait().clone()
 }

@@ -15,8 +15,8 @@ use crate::sys::directory;
 /// The driver runs one thread of this name for each context.
 const CONTEXT_THREAD: &[u8] = b"cuda-EvtHandlr";
 
-/// The names of the driver's threads begin so, apart from that of the one that runs host callbacks.
-const DRIVER_PREFIX: &[u8] = b"cuda";
+/// The driver's other threads have this and a number, apart from the one that runs host callbacks.
+const DRIVER_PREFIX: &[u8] = b"cuda0";
 
 pub struct Thread {
     pub id: i32,
@@ -81,7 +81,8 @@ fn parse(status: &[u8], listed_as: i32) -> Option<Thread> {
         is_running: *state == b'R' || switches.is_none(),
         switches: switches.unwrap_or(0),
         has_context_name: field(b"Name:") == Some(CONTEXT_THREAD),
-        has_driver_name: field(b"Name:").is_some_and(|name| name.starts_with(DRIVER_PREFIX)),
+        has_driver_name: field(b"Name:")
+            .is_some_and(|name| name == CONTEXT_THREAD || name.starts_with(DRIVER_PREFIX)),
     })
 }
 

@@ -31,8 +31,8 @@ struct Watch {
     has_seen_a_context: bool,
 }
 
-pub fn run(driver: Driver, memory_limit: Option<String>) {
-    route::wait_until_finished();
+pub fn run(driver: Driver) {
+    let memory_limit = route::wait_until_finished();
     // Returns with the workload's own call, when the UVM descriptors are open and no context exists.
     let _ = driver.init();
     let mut watch = Watch {
@@ -55,7 +55,7 @@ pub fn run(driver: Driver, memory_limit: Option<String>) {
     }
 }
 
-fn is_leaving() -> bool {
+pub fn is_leaving() -> bool {
     AGENT.is_exiting.load(SeqCst) || park::has_begun()
 }
 

@@ -3,6 +3,9 @@
 use std::collections::HashMap;
 use std::{env, fs};
 
+use mps_shim_mps::limits;
+use mps_shim_protocol::share::Share;
+
 use super::{Error, Image, Run};
 
 pub const CUDA_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
@@ -49,6 +52,15 @@ impl Environment {
     pub fn hides_gpus(&self) -> bool {
         let value = self.0.get(CUDA_DEVICES).map(|value| value.trim().to_lowercase());
         value.is_some_and(|value| value.starts_with('-') || ["", "none"].contains(&value.as_str()))
+    }
+
+    /// What the container's shim will ask for.
+    pub fn share(&self) -> Result<Share, Error> {
+        Ok(Share {
+            budget_bytes: self.parse("MPS_SHIM_GPU_MEMORY", limits::budget)?,
+            priority: self.parse("MPS_SHIM_PRIORITY", limits::priority)?.unwrap_or_default(),
+            share_percent: self.parse("MPS_SHIM_GPU_SHARE", limits::share)?,
+        })
     }
 
     pub fn has_any(&self, prefix: &str) -> bool {

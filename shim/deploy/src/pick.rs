@@ -9,6 +9,7 @@ use mps_shim_console::values::printable;
 use mps_shim_mps::greeting::is_listening;
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::operator::{Picked, Request};
+use mps_shim_protocol::share::Share;
 use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::orders;
 
@@ -19,6 +20,7 @@ use crate::wanted::Wanted;
 pub async fn pick(
     directory: &Path,
     wanted: &Wanted,
+    share: Share,
     mut choices: Vec<Choice>,
 ) -> Result<Choice, Error> {
     if choices.len() == 1 {
@@ -26,7 +28,11 @@ pub async fn pick(
     }
     let daemon = Daemon::at(directory.into());
     let gpus = |choice: &Choice| choice.uuids.iter().cloned().map(Gpu).collect();
-    let choice = match daemon.ask(&Request::Pick(choices.iter().map(gpus).collect())).await {
+    let sets = choices.iter().map(gpus).collect();
+    // The daemon of an earlier release may know only the first.
+    let request =
+        if share == Share::default() { Request::Pick(sets) } else { Request::PickFor(sets, share) };
+    let choice = match daemon.ask(&request).await {
         Ok(Picked::Leased(position)) => choices.into_iter().nth(position),
         Ok(Picked::NoneOpen(states)) => return Err(Error::NoneOpen(states)),
         Err(refusal) if refusal.exit == Exit::WrongSettings => {

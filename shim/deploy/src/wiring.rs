@@ -30,6 +30,15 @@ pub struct Wiring {
     /// Share an MPS server only with tenants that give the same name
     #[arg(long, value_name = "NAME", value_parser = cell_name)]
     cell: Option<String>,
+    /// The memory budget of all of the container's processes together, such as 8G
+    #[arg(long, value_name = "SIZE")]
+    gpu_memory: Option<String>,
+    /// `high` runs on an MPS server that only such tenants share, and `low` yields to other tenants
+    #[arg(long, value_name = "high|normal|low")]
+    priority: Option<String>,
+    /// The part of the GPU's multiprocessors that each process may use, such as 25
+    #[arg(long, value_name = "PERCENT")]
+    gpu_share: Option<String>,
     /// With `--print kubernetes`: copy the shim from this image, and leave the GPU and MPS to the cluster
     #[arg(long, value_name = "IMAGE")]
     pub shim_image: Option<String>,
@@ -37,6 +46,15 @@ pub struct Wiring {
 
 impl Wiring {
     pub async fn attach(&self, run: &mut Run, format: Option<Format>) -> Result<(), Error> {
+        for (variable, value) in [
+            ("MPS_SHIM_GPU_MEMORY", &self.gpu_memory),
+            ("MPS_SHIM_PRIORITY", &self.priority),
+            ("MPS_SHIM_GPU_SHARE", &self.gpu_share),
+        ] {
+            value.iter().for_each(|value| run.set_variable(variable, value));
+        }
+        // A mistake is told before a pull.
+        Environment::of(run, &Image::default())?.share()?;
         let image = match (&self.shim_image, format) {
             (None, _) => self.attach_gpu(run).await?,
             (Some(_), Some(Format::Kubernetes)) => {
@@ -78,7 +96,8 @@ impl Wiring {
         }
         let choices = daemons::candidates(directory, &request.wanted)?;
         let image = Image::of(run).await?;
-        let choice = pick::pick(directory, &request.wanted, choices).await?;
+        let share = Environment::of(run, &image)?.share()?;
+        let choice = pick::pick(directory, &request.wanted, share, choices).await?;
         request.grant(run, &choice, self.gpu_access)?;
         if own_pipes.is_none() {
             // Unlike --mount, this lets a container start at boot and wait for a daemon that is later.

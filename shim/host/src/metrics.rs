@@ -1,6 +1,7 @@
 //! The daemon's metrics, made afresh for each scrape so that no label outlives its tenant.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 
 use mps_shim_protocol::status::daemon::State;
 use mps_shim_protocol::status::host::{BlindTo, Card, Culprit};
@@ -115,6 +116,19 @@ fn cards(cards: &[Card], metrics: &mut Metrics<'_>) {
     };
     gauge("memory_used_bytes", "The GPU's memory that is in use", |it| it.memory_used_bytes);
     gauge("memory_total_bytes", "All of the GPU's memory", |it| it.memory_total_bytes);
+    gauge("memory_reserved_bytes", "The sum of the budgets that are reserved", |it| {
+        Some(it.memory_reserved_bytes)
+    });
+    gauge("memory_available_bytes", "The largest budget that would fit", |it| {
+        it.memory_available_bytes
+    });
+    gauge("share_percent", "The sum of the tenants' shares", |it| {
+        Some(it.share_percent.round() as u64)
+    });
+    gauge("waiting_tenants", "Tenants that wait to start", |it| Some(it.waiting.len() as u64));
+    gauge("longest_waiting_seconds", "For how long the earliest of them has waited, or 0", |it| {
+        Some(it.waiting.iter().map(|tenant| tenant.waited_seconds as u64).max().unwrap_or(0))
+    });
     gauge("servers", "Control daemons on the GPU", |it| Some(it.servers.len() as u64));
     gauge("split_seconds", "For how long several servers have had clients, or 0", |it| {
         Some(it.split_seconds.map_or(0, |seconds| (seconds as u64).max(1)))
@@ -147,18 +161,35 @@ fn cards(cards: &[Card], metrics: &mut Metrics<'_>) {
 fn tenants(cards: &[Card], metrics: &mut Metrics<'_>) {
     let clients = metrics.gauge("tenant_clients", "The tenant's CUDA processes");
     let memory = metrics.gauge("tenant_memory_bytes", "The tenant's GPU memory");
+    let budgets = metrics.gauge("tenant_budget_bytes", "The tenant's memory budget");
+    let waits = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+    let help = "The median of how long the tenant's recent heartbeats waited for the GPU";
+    metrics.0.register("tenant_wait_seconds", help, waits.clone());
     for card in cards {
-        let mut totals = BTreeMap::<&str, (u64, u64)>::new();
+        let largest = largest_names(card);
         for tenant in &card.tenants {
-            let (bytes, count) = totals.entry(&tenant.name).or_default();
-            (*bytes, *count) = (*bytes + tenant.memory_bytes, *count + tenant.clients.len() as u64);
-        }
-        let mut totals: Vec<_> = totals.into_iter().collect();
-        totals.sort_by_key(|&(_, total)| std::cmp::Reverse(total));
-        for (rank, (name, (bytes, count))) in totals.into_iter().enumerate() {
-            let name = if rank < MOST_NAMES { name } else { "(other)" };
-            clients(labels!(gpu = card.uuid, tenant = name), count);
-            memory(labels!(gpu = card.uuid, tenant = name), bytes);
+            let name =
+                if largest.contains(&tenant.name.as_str()) { &tenant.name } else { "(other)" };
+            let labels = || labels!(gpu = card.uuid, tenant = name);
+            clients(labels(), tenant.clients.len() as u64);
+            memory(labels(), tenant.memory_bytes);
+            tenant.budget_bytes.into_iter().for_each(|bytes| budgets(labels(), bytes));
+            if let Some(seconds) = tenant.wait_seconds {
+                let wait =
+                    waits.get_or_create(&[labels(), labels!(priority = tenant.priority)].concat());
+                wait.set(wait.get().max(seconds));
+            }
         }
     }
+}
+
+fn largest_names(card: &Card) -> Vec<&str> {
+    let mut totals = BTreeMap::<&str, (u64, usize)>::new();
+    for tenant in &card.tenants {
+        let (bytes, count) = totals.entry(&tenant.name).or_default();
+        (*bytes, *count) = (*bytes + tenant.memory_bytes, *count + tenant.clients.len());
+    }
+    let mut totals: Vec<_> = totals.into_iter().collect();
+    totals.sort_by_key(|&(_, total)| std::cmp::Reverse(total));
+    totals.into_iter().take(MOST_NAMES).map(|(name, _)| name).collect()
 }

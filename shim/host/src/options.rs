@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mps_shim_console::values::{Limit, choice, duration, duration_or_forever, switch};
 use mps_shim_mps::abilities::Protocol;
-use mps_shim_mps::limits::Defaults;
+use mps_shim_mps::limits::{self, Defaults};
 use mps_shim_serve::http;
 
 #[derive(clap::Args)]
@@ -32,6 +32,12 @@ pub struct Options {
 pub struct Rules {
     #[command(flatten)]
     pub limits: Defaults,
+    /// The memory budget of each tenant with a shim that names none, such as 8G [default: no budget]
+    #[arg(long = "default-gpu-memory", env = "MPS_SHIM_DEFAULT_GPU_MEMORY", value_name = "SIZE", value_parser = default_budget)]
+    pub default_budget: Option<u64>,
+    /// What to do with a tenant that stays over its memory budget
+    #[arg(long, env = "MPS_SHIM_ON_OVER_BUDGET", default_value = "stop", value_parser = choice::<OnOverBudget>())]
+    pub on_over_budget: OnOverBudget,
     /// How long a dead client's memory stays mapped, for its work to end; 0 turns that off
     #[arg(long, env = "MPS_SHIM_HOLD", value_name = "DURATION", default_value = "3s", value_parser = duration)]
     pub hold: Duration,
@@ -97,6 +103,19 @@ pub enum OnCulprit {
     Isolate,
     /// Keep it out
     Refuse,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnOverBudget {
+    /// Stop it through its shim
+    Stop,
+    /// Only say so
+    Report,
+}
+
+fn default_budget(text: &str) -> Result<u64, String> {
+    let bytes = limits::budget(text)?;
+    limits::why_too_small(bytes).map_or(Ok(bytes), Err)
 }
 
 fn period(text: &str) -> Result<Duration, String> {

@@ -5,6 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use mps_shim_console::values::printable;
 use mps_shim_protocol::Departure;
+use mps_shim_protocol::share::mebibytes as size;
 use mps_shim_protocol::status::host::{Card, History, Listing, Server, Tenant, qualified};
 use mps_shim_serve::text::{listed, page, table};
 
@@ -25,11 +26,15 @@ pub fn listing(listing: &Listing) -> String {
             "COVERED",
             "SHIM",
             "BLAMED",
+            "BUDGET",
+            "PRIORITY",
+            "SHARE",
+            "WAIT",
         ];
         lines.extend(
             headed(head, card.tenants.iter().map(tenant)).iter().map(|row| format!("  {row}")),
         );
-        lines.extend(stuck_holds(card).iter().map(|row| format!("  {row}")));
+        lines.extend(queue(card).iter().chain(&stuck_holds(card)).map(|row| format!("  {row}")));
         lines.push(String::new());
     }
     let culprits = listing.culprits.iter().map(|it| {
@@ -59,13 +64,32 @@ fn heading(card: &Card) -> Vec<String> {
         card.split_seconds.map(|it| format!("split for {}: its servers take turns", age(it)));
     let servers = listed(card.servers.iter().map(server)).filter(|_| card.servers.len() > 1);
     let outsiders = listed(card.outsiders.iter().map(|it| format!("{} ({})", it.pid, it.command)));
+    let available = card.memory_available_bytes.map(|it| format!(", and {} available", size(it)));
+    let has_budgets =
+        card.memory_reserved_bytes > 0 || card.waiting.iter().any(|it| it.budget_bytes.is_some());
     let notes = [
         card.detail.clone(),
+        has_budgets.then(|| {
+            format!(
+                "budgets: {} reserved{}",
+                size(card.memory_reserved_bytes),
+                available.unwrap_or_default()
+            )
+        }),
+        (card.share_percent > 0.0).then(|| format!("shares: {:.0}% in all", card.share_percent)),
         split,
         servers.map(|list| format!("servers: {list}")),
         outsiders.map(|list| format!("outside these servers: {list}")),
     ];
     iter::once(first).chain(notes.into_iter().flatten().map(|note| format!("  {note}"))).collect()
+}
+
+fn queue(card: &Card) -> Vec<String> {
+    let rows = card.waiting.iter().map(|it| {
+        [qualified(&it.name, it.project.as_deref()), age(it.waited_seconds), it.reason.clone()]
+            .map(Some)
+    });
+    headed(["WAITING", "FOR", "REASON"], rows)
 }
 
 fn stuck_holds(card: &Card) -> Vec<String> {
@@ -96,7 +120,7 @@ fn server(server: &Server) -> String {
     format!("{}{cell} ({role}, {}, {} attached)", server.id, server.state, server.clients)
 }
 
-fn tenant(tenant: &Tenant) -> [Option<String>; 10] {
+fn tenant(tenant: &Tenant) -> [Option<String>; 14] {
     let pids = tenant.clients.iter().map(|client| client.pid.to_string());
     let pids = pids.reduce(|all, pid| format!("{all},{pid}"));
     let covered = tenant.clients.iter().all(|client| client.covered);
@@ -111,6 +135,10 @@ fn tenant(tenant: &Tenant) -> [Option<String>; 10] {
         pids.map(|_| if covered { "yes" } else { "no" }.into()),
         Some(tenant.shim_version.clone().unwrap_or_else(|| "none".into())),
         Some(tenant.faults_blamed.to_string()),
+        tenant.budget_bytes.map(size),
+        Some(tenant.priority.to_string()),
+        tenant.share_percent.map(|share| format!("{share}%")),
+        tenant.wait_seconds.map(|seconds| format!("{:.2} ms", seconds * 1e3)),
     ]
 }
 
@@ -149,10 +177,6 @@ fn headed<const COLUMNS: usize>(
     table(
         head.into_iter().chain(rows.map(|row| row.map(|cell| cell.unwrap_or_else(|| "-".into())))),
     )
-}
-
-fn size(bytes: u64) -> String {
-    format!("{} MiB", bytes >> 20)
 }
 
 fn age(seconds: f64) -> String {

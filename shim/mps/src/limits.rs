@@ -1,4 +1,9 @@
-//! The limits that a daemon gives each of its client processes.
+//! The limits that a daemon gives each of its client processes, and those that a tenant asks for.
+
+use mps_shim_protocol::share::Priority;
+
+/// A little more than an empty context takes on an H100 or an H200.
+pub const CONTEXT_BYTES: u64 = 640 << 20;
 
 #[derive(clap::Args, Clone, Copy, Debug, Default)]
 #[group(skip)]
@@ -49,6 +54,37 @@ fn mebibytes(text: &str) -> Result<u64, String> {
         .filter(|size| (1.0..=f64::from(1 << 24)).contains(size))
         .map(|size| size as u64)
         .ok_or_else(|| "write one size from 1M to 16T with its unit, like 8G or 1536M".into())
+}
+
+/// In bytes.
+pub fn budget(text: &str) -> Result<u64, String> {
+    Ok(mebibytes(text)? << 20)
+}
+
+/// Why a budget can't work at all, with the remedy.
+pub fn why_too_small(budget: u64) -> Option<String> {
+    (budget < CONTEXT_BYTES).then(|| {
+        format!(
+            "a budget of {} MiB is too small, since each CUDA context counts against it; the least \
+             that works is {}M",
+            budget >> 20,
+            CONTEXT_BYTES >> 20
+        )
+    })
+}
+
+pub fn priority(text: &str) -> Result<Priority, String> {
+    let mut all = [Priority::High, Priority::Normal, Priority::Low].into_iter();
+    let found = all.find(|it| it.to_string().eq_ignore_ascii_case(text.trim()));
+    found.ok_or_else(|| "write high, normal or low".into())
+}
+
+pub fn share(text: &str) -> Result<f64, String> {
+    match thread_percentage(text) {
+        Ok(share) if share >= 1.0 => Ok(share),
+        Ok(_) => Err("it is below 1%, so it may be meant as a fraction; write 50 for half".into()),
+        Err(_) => Err("write a percentage from 1 to 100, like 25 or 25%".into()),
+    }
 }
 
 /// The percentage that the driver will apply, or why it would not do as the text says.

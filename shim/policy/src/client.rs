@@ -34,6 +34,8 @@ pub struct Client {
     pub asked_at: Option<Instant>,
     pub unlinked_at: Option<Instant>,
     pub poisoned_at: Option<Instant>,
+    /// When it was chosen to go, so that its tenant comes within its budget.
+    pub evicted_at: Option<Instant>,
     /// It has caught a signal that would have killed it, and is to die of that.
     pub is_signalled: bool,
     /// Since when its drain or its exit has seen work running.
@@ -84,6 +86,7 @@ impl Client {
             asked_at: None,
             unlinked_at: None,
             poisoned_at: None,
+            evicted_at: None,
             is_signalled: false,
             work_seen_since: None,
             has_waited_long: false,
@@ -276,6 +279,11 @@ impl Client {
             && self.fate.is_none()
             && !self.is_poisoned();
         Some(self.last_progress + timeout.filter(|_| beats && !self.state.gpus.is_empty())?)
+    }
+
+    pub fn eviction_deadline(&self, rules: &Rules) -> Option<Instant> {
+        let is_due = self.is_linked() && self.step != Step::Killed;
+        Some(self.evicted_at.filter(|_| is_due)? + rules.drain_timeout)
     }
 
     /// When `--on-fault clients` next acts on it.

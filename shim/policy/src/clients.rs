@@ -40,7 +40,11 @@ impl Clients {
         let ends = self.present.values().filter_map(|client| client.ends_at(rules));
         let long_waits = self.present.values().filter_map(|client| client.long_wait_at(rules));
         let holds = self.holds.values().map(|hold| hold.until(workload_runs_on));
-        stalls.chain(ends).chain(long_waits).chain(holds).min()
+        let evictions = self
+            .present
+            .values()
+            .filter_map(|it| it.eviction_deadline(rules).filter(|_| workload_runs_on));
+        stalls.chain(ends).chain(evictions).chain(long_waits).chain(holds).min()
     }
 
     pub fn notice_long_waits(&mut self, turn: &mut Turn) {

@@ -27,6 +27,11 @@ pub enum Event {
     StopDirective(String),
     /// A client has named a GPU that refuses this tenant, or that did not admit it in time.
     NotAdmitted(String),
+    /// The host's daemon finds that the tenant has stayed over its memory budget.
+    OverBudget {
+        reason: String,
+        largest: Option<Pid>,
+    },
     /// The host's daemon knows that this tenant did not cause its fault.
     Innocent,
     Reaped {
@@ -96,6 +101,7 @@ pub enum Cause {
     Command,
     Directive(String),
     NotAdmitted,
+    OverBudget,
     MainEnded,
     Fault(Code),
     Unprotected,
@@ -105,7 +111,14 @@ pub enum Cause {
 impl Cause {
     /// Whether the stop was ordered from outside, so that no restart may follow it.
     pub(crate) fn is_request(&self) -> bool {
-        matches!(self, Self::Signal(_) | Self::Command | Self::Directive(_) | Self::NotAdmitted)
+        matches!(
+            self,
+            Self::Signal(_)
+                | Self::Command
+                | Self::Directive(_)
+                | Self::NotAdmitted
+                | Self::OverBudget
+        )
     }
 }
 
@@ -116,6 +129,7 @@ impl fmt::Display for Cause {
             Self::Command => f.write_str("asked by mps-shim stop"),
             Self::Directive(reason) => f.write_str(reason),
             Self::NotAdmitted => f.write_str("a client was not admitted to its GPU"),
+            Self::OverBudget => f.write_str("the tenant has stayed over its memory budget"),
             Self::MainEnded => f.write_str("the main process ended"),
             Self::Fault(code) => write!(f, "{} with {code}", code.event()),
             Self::Unprotected => f.write_str("a client is unprotected"),
@@ -140,6 +154,11 @@ pub enum Note {
     PartialScan,
     OutsideMps(Pid),
     NotAdmitted(String),
+    OverBudget(String),
+    EndingLargest {
+        pid: Pid,
+        reason: String,
+    },
     Limitation {
         pid: Pid,
         text: String,

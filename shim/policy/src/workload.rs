@@ -78,7 +78,10 @@ impl Workload {
             Event::Signal(signal) => turn.signal(self.main.pid()?, signal),
             Event::StopCommand => return Some(Cause::Command),
             Event::StopDirective(reason) => return Some(Cause::Directive(reason)),
-            Event::NotAdmitted(_) if is_stopping => {}
+            Event::NotAdmitted(_) | Event::OverBudget { .. } if is_stopping => {}
+            Event::OverBudget { reason, largest } => {
+                return self.end_overrun(reason, largest, turn);
+            }
             Event::NotAdmitted(reason) => {
                 turn.note(Note::NotAdmitted(reason));
                 self.verdict = Some(Exit::MpsUnavailable);
@@ -149,6 +152,29 @@ impl Workload {
         None
     }
 
+    /// Under `--on-fault clients` the workload replaces its own processes, so only the largest goes.
+    /// The main process cannot be replaced.
+    fn end_overrun(
+        &mut self,
+        reason: String,
+        largest: Option<Pid>,
+        turn: &mut Turn,
+    ) -> Option<Cause> {
+        let spares_the_rest = turn.rules.on_fault == OnFault::Clients && largest != self.main.pid();
+        let mut linked = self.clients.linked().filter(|_| spares_the_rest);
+        if let Some((id, client)) = linked.find(|(_, it)| Some(it.pid) == largest) {
+            if client.evicted_at.is_none() {
+                turn.note(Note::EndingLargest { pid: client.pid, reason });
+                client.evicted_at = Some(turn.now);
+                client.drain(id, turn.now + turn.rules.drain_timeout, turn);
+            }
+            return None;
+        }
+        turn.note(Note::OverBudget(reason));
+        self.verdict = Some(Exit::WrongSettings);
+        Some(Cause::OverBudget)
+    }
+
     /// When one rank of a job has gone, its launcher sends SIGTERM to the others, whose kernels may
     /// be waiting for it. Unarmed, they would die before anything had seen that they are stuck.
     fn arm_peers_of(&mut self, gone: ClientId, turn: &mut Turn) {
@@ -171,7 +197,9 @@ impl Workload {
         for (id, client) in self.clients.linked() {
             if client.quiet_since().is_some() {
                 client.dismiss(id, turn);
-            } else if client.is_signalled && client.is_draining() && client.has_waited_long {
+            } else if (client.is_signalled && client.is_draining() && client.has_waited_long)
+                || client.eviction_deadline(turn.rules).is_some_and(|time| time <= now)
+            {
                 client.kill(turn);
             }
         }

@@ -29,6 +29,9 @@ pub enum Id {
     Agent,
     Escrow,
     Drain,
+    Budget,
+    Priority,
+    Share,
 }
 
 impl Id {

@@ -7,12 +7,14 @@ use std::time::Duration;
 use mps_shim_console::exit::Failure;
 use mps_shim_console::values::Limit;
 use mps_shim_linux::User;
+use mps_shim_protocol::share::Terms;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::attempt::Attempts;
 use crate::check::{Id, Status};
 use crate::pipe::PipeDirectory;
+use crate::progress::SeenGpu;
 use crate::survey::Survey;
 use crate::visible_devices;
 use crate::wait::Wait;
@@ -41,6 +43,8 @@ pub struct Grant {
     pub cell_directory: Option<String>,
     /// The daemon vouches for a place on the server, so the probe need not make a context.
     pub has_room: bool,
+    /// `None` unless a daemon that gives out shares has admitted the tenant.
+    pub terms: Option<Terms>,
 }
 
 #[derive(Clone)]
@@ -63,6 +67,8 @@ pub struct Passed {
     /// The UVM device node that the probe had open.
     pub uvm_device: Option<PathBuf>,
     pub driver_library: Option<PathBuf>,
+    /// As the probe saw them.
+    pub gpus: Vec<SeenGpu>,
     /// `None` for a tenant that runs without MPS, and so has asked nobody.
     pub grant: Option<Grant>,
 }
@@ -131,6 +137,7 @@ fn passed(survey: Survey, grant: Grant) -> Passed {
         unprotected: unprotected.first().map(ToString::to_string),
         uvm_device: survey.seen.uvm_descriptors.into_iter().next(),
         driver_library: survey.seen.library.and_then(|library| library.path).map(Into::into),
+        gpus: survey.seen.gpus,
         grant: Some(grant),
     }
 }

@@ -16,6 +16,8 @@ pub mod probe_main;
 pub mod progress;
 mod protection;
 mod server;
+pub mod share;
+pub mod share_checks;
 pub mod survey;
 pub mod thread_percentage;
 mod visible_devices;

@@ -121,7 +121,7 @@ impl Survey {
     }
 
     /// A later finding replaces an earlier one, unless that was a failure.
-    fn record(&mut self, checks: impl IntoIterator<Item = Check>) {
+    pub fn record(&mut self, checks: impl IntoIterator<Item = Check>) {
         for check in checks {
             let place = &mut self.checks[check.id as usize];
             if !place.failed() {

@@ -6,7 +6,7 @@ use super::check::{Check, Id, Outlook};
 use super::progress::SeenGpu;
 use super::setting;
 
-pub const VARIABLE: &str = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
+pub const VARIABLE: &str = mps_shim_protocol::THREAD_PERCENTAGE_VARIABLE;
 
 pub(super) fn check(gpus: &[SeenGpu]) -> Check {
     let id = Id::ThreadPercentage;

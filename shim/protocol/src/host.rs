@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::share::{Share, Terms};
 use crate::{Code, Departure};
 
 /// The daemon's `SOCK_SEQPACKET` socket in each pipe directory.
@@ -16,7 +17,7 @@ pub const VERSION: u32 = 1;
 pub const LONGEST_NAME: usize = 200;
 
 /// From a shim to the daemon.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Notice {
     /// The first message on each connection.
@@ -51,9 +52,13 @@ pub enum Notice {
     Released {
         client: u64,
     },
+    /// The median of how long its recent heartbeats waited for the GPU.
+    Waited {
+        micros: u64,
+    },
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Hello {
     pub version: u32,
@@ -70,6 +75,15 @@ pub struct Hello {
     pub stop_timeout_millis: u64,
     /// How long the shim keeps a crashed client's memory mapped. Earlier releases do not say.
     pub crash_hold_millis: Option<u64>,
+    pub share: Share,
+    /// Random, and the same on each connection. The next daemon knows the shim's reservation by it.
+    pub instance: Option<String>,
+}
+
+impl Hello {
+    pub fn knows_budgets(&self) -> bool {
+        self.instance.is_some()
+    }
 }
 
 /// From the daemon to a shim.
@@ -86,6 +100,15 @@ pub enum Directive {
     /// Stop as for `mps-shim stop`. The reason reads on from "stopping: ".
     Stop {
         reason: String,
+    },
+    /// A warning that the tenant is over its budget.
+    OverBudget {
+        reason: String,
+    },
+    /// It has stayed over. `largest` is the client that has the most memory, if the shim introduced it.
+    EndOverrun {
+        reason: String,
+        largest: Option<u64>,
     },
     /// The tenant's server is about to be ended on purpose, or has died. No tenant faulted it.
     ServerEnding {
@@ -104,14 +127,21 @@ pub enum Admission {
         /// For the log of an isolated tenant: that it is isolated, and the way back.
         #[serde(default)]
         isolation: Option<String>,
+        #[serde(default)]
+        terms: Option<Terms>,
     },
     /// For something that should pass by itself, such as a server's start.
     Wait { reason: String },
-    /// For an operator's `uncordon`, or for the tenant's turn in the queue that formed meanwhile.
+    /// For an operator's `uncordon`, for memory, or for the tenant's turn in the queue.
     /// This wait does not use up the default start timeout.
     Cordoned { reason: String },
     /// The reason names the remedy.
-    Refused { reason: String },
+    Refused {
+        reason: String,
+        /// No later try can succeed until the tenant's settings are changed.
+        #[serde(default)]
+        is_setting_wrong: bool,
+    },
 }
 
 /// What a shim must obey while no daemon answers. The daemon writes it before it confirms an order.
@@ -121,6 +151,8 @@ pub struct StandingOrders {
     /// Why no tenant may start here: the GPU is cordoned or evacuated.
     pub cordon: Option<String>,
     pub restricted: Vec<RestrictedTenant>,
+    /// Every tenant has a budget, which only a daemon can reserve.
+    pub has_default_budget: bool,
 }
 
 /// A tenant that is isolated or refused.

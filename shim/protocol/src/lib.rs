@@ -9,6 +9,7 @@ mod frame;
 pub mod host;
 mod message;
 pub mod operator;
+pub mod share;
 pub mod status;
 
 use std::ffi::CStr;
@@ -17,7 +18,8 @@ pub use code::Code;
 pub use departure::Departure;
 pub use frame::{FrameError, MAX_FRAME, decode, encode};
 pub use message::{
-    ClientState, Destination, Escrow, Gpu, LONGEST_PIPE_DIRECTORY, Obstacle, Order, Report, Timing,
+    ClientState, Destination, Escrow, Gpu, LONGEST_PIPE_DIRECTORY, Obstacle, Order, OwnLimits,
+    Report, Timing,
 };
 
 /// The driver loads the library that this variable names into every process that calls `cuInit`.
@@ -27,6 +29,8 @@ pub const NEXT_INJECTION_VARIABLE: &str = "MPS_SHIM_NEXT_INJECTION";
 /// `SOCKET:KEY`: the supervisor's abstract socket, and the key by which it proves itself there.
 pub const LINK_VARIABLE: &str = "MPS_SHIM_LINK";
 pub const MEMORY_LIMIT_VARIABLE: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
+pub const THREAD_PERCENTAGE_VARIABLE: &str = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
+pub const PRIORITY_VARIABLE: &str = "CUDA_MPS_CLIENT_PRIORITY";
 /// The process name of `mps-shim probe`, which is no tenant's client.
 pub const PROBE_NAME: &CStr = c"mps-shim-probe";
 /// Ends the resident probe as soon as it has attached. It queues nothing but heartbeats.

@@ -23,6 +23,8 @@ pub enum Order {
     },
     /// The host's daemon is being asked about the destination, which may take long.
     AwaitAdmission,
+    /// Comes before [`Order::Proceed`]: set these variables, which hold the process to its share.
+    Limit { variables: Vec<(String, String)> },
     /// The answer to a destination: go on into `cuInit`, with this directory if one is given.
     Proceed { pipe_directory: Option<OsString> },
     /// This signal may come within [`Timing::stop`]. If it would kill the process, drain first.
@@ -53,6 +55,8 @@ pub enum Report {
     /// The process waits at the start of `cuInit` for an [`Order::Proceed`]. A repeat says where
     /// a client went that has been answered already.
     Destination(Destination),
+    /// Comes before a destination.
+    OwnLimits(OwnLimits),
     /// Sent after the welcome and on each change.
     State(ClientState),
     /// Carries the process's UVM descriptors, for the supervisor to hold past a crash.
@@ -88,6 +92,36 @@ pub enum Report {
         drained: bool,
         of_signal: bool,
     },
+}
+
+/// The driver's variables that bear on a process's share, as the process has them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OwnLimits {
+    pub memory_limit: Option<String>,
+    pub thread_percentage: Option<String>,
+    pub visible_devices: Option<String>,
+}
+
+impl OwnLimits {
+    /// `read` gives a variable's value. One that would not fit in a frame is cut.
+    pub fn from(read: impl Fn(&str) -> Option<OsString>) -> Self {
+        let text = |name, most| {
+            let value = read(name)?;
+            Some(
+                value
+                    .to_string_lossy()
+                    .chars()
+                    .filter(|it| it.is_ascii_graphic() || *it == ' ')
+                    .take(most)
+                    .collect(),
+            )
+        };
+        Self {
+            memory_limit: text(crate::MEMORY_LIMIT_VARIABLE, 900),
+            thread_percentage: text(crate::THREAD_PERCENTAGE_VARIABLE, 20),
+            visible_devices: text("CUDA_VISIBLE_DEVICES", 900),
+        }
+    }
 }
 
 /// Where a process's environment is about to take it.

@@ -3,11 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Gpu;
+use crate::share::Share;
 
 /// The daemon's stream socket, beside the pipe directories and so outside what a tenant mounts.
 pub const SOCKET: &str = "operator";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// Answered with a [`Listing`](crate::status::host::Listing).
@@ -18,6 +19,8 @@ pub enum Request {
     Order(Order),
     /// Asks for a lease on one of these sets of GPUs. Answered with a [`Picked`].
     Pick(Vec<Vec<Gpu>>),
+    /// The same for a tenant that asks for a share.
+    PickFor(Vec<Vec<Gpu>>, Share),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

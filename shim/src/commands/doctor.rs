@@ -3,14 +3,20 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use mps_shim_console::exit::{Exit, Outcome};
+use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_console::values::duration;
 use mps_shim_linux::User;
 use mps_shim_preflight::PipeDirectory;
 use mps_shim_preflight::agent_library::AgentLibrary;
 use mps_shim_preflight::check::{Check, worst};
 use mps_shim_preflight::probe::Probe;
+use mps_shim_preflight::share::{self, Limits};
+use mps_shim_preflight::share_checks;
 use mps_shim_preflight::survey::Survey;
+use mps_shim_protocol::OwnLimits;
+use mps_shim_protocol::share::{InForce, Priority};
+use mps_shim_protocol::status::Status;
+use mps_shim_serve::socket::Target;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,6 +29,9 @@ pub struct Args {
     /// How long a call to the driver may take before it counts as a hang
     #[arg(long, default_value = "5s", value_name = "DURATION", value_parser = patience)]
     patience: Duration,
+    // These count only outside a running tenant.
+    #[command(flatten)]
+    share: share::Options,
 }
 
 #[derive(serde::Serialize)]
@@ -35,11 +44,23 @@ pub fn run(args: Args) -> Outcome {
     super::block_on(async {
         // With no room for the agent, its check says so.
         let agent = AgentLibrary::place().ok();
-        let variables = agent.as_ref().map(AgentLibrary::variables).unwrap_or_default();
+        let mut variables = agent.as_ref().map(AgentLibrary::variables).unwrap_or_default();
+        let in_force = share_in_force(&args.share).await?;
+        let own = OwnLimits::from(|name| std::env::var_os(name));
+        // A cap must name each GPU, so those are listed first.
+        let lister = Probe { user: args.user, init_only: true, ..Probe::default() };
+        let gpus = match in_force.share.budget_bytes {
+            Some(_) => lister.run(args.patience).await?.seen.gpus,
+            None => Vec::new(),
+        };
+        let limits = Limits::new(in_force.share, &gpus).driver_variables(&own);
+        variables.extend(limits.into_iter().map(|(name, value)| (name.into(), value.into())));
         let probe = Probe { user: args.user, variables, ..Probe::default() };
         let pipe = PipeDirectory::locate();
         let (glance, attempt) = (Survey::at_a_glance(&pipe), probe.run(args.patience).await?);
-        let checks = glance.complete(&pipe, &probe, args.patience, attempt).await?.checks;
+        let mut survey = glance.complete(&pipe, &probe, args.patience, attempt).await?;
+        survey.record(share_checks::check(&in_force, &survey.seen.gpus));
+        let checks = survey.checks;
 
         let failure = worst(&checks);
         let text = if args.json {
@@ -52,6 +73,20 @@ pub fn run(args: Args) -> Outcome {
             _ => Ok(failure.map_or(Exit::SUCCESS, Check::exit)),
         }
     })
+}
+
+/// That of the tenant in which this runs, or else what the options alone can bring about.
+async fn share_in_force(options: &share::Options) -> Result<InForce, Failure> {
+    const NO_TENANT: &str = "this is not a running tenant";
+    if let Some(shim) = Target::own_tenant().await
+        && let Ok(Status::Tenant(tenant)) = shim.status().await
+        && let Some(in_force) = tenant.share
+    {
+        return Ok(in_force);
+    }
+    let share = options.resolve()?;
+    let why_no_priority = (share.priority == Priority::High).then(|| NO_TENANT.into());
+    Ok(InForce { share, why_not_reserved: Some(NO_TENANT.into()), why_no_priority })
 }
 
 fn patience(text: &str) -> Result<Duration, String> {

@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use mps_shim_preflight::{memory_limit, setting};
 use mps_shim_protocol::host::{Hello, LONGEST_NAME, VERSION};
+use mps_shim_protocol::share::Share;
 use nix::unistd::gethostname;
 
 use crate::settings::Settings;
+use crate::sockets;
 
-pub fn hello(settings: &Settings, longest_stop: Duration) -> Hello {
+pub fn hello(settings: &Settings, share: Share, longest_stop: Duration) -> Hello {
     let of_nomad =
         || Some(format!("{}/{}", setting("NOMAD_JOB_NAME")?, setting("NOMAD_TASK_NAME")?));
     Hello {
@@ -20,6 +22,8 @@ pub fn hello(settings: &Settings, longest_stop: Duration) -> Hello {
         memory_limit: setting(memory_limit::VARIABLE).map(|limit| shortened(&limit)),
         stop_timeout_millis: longest_stop.as_millis() as u64,
         crash_hold_millis: Some(settings.crash_hold.as_millis() as u64),
+        share,
+        instance: Some(sockets::unguessable()),
     }
 }
 

@@ -25,5 +25,6 @@ mod spawn;
 mod supervisor;
 mod table;
 mod tenant;
+mod waits;
 
 pub use setup::run;

@@ -4,13 +4,14 @@ use std::io::ErrorKind::{ConnectionReset, WouldBlock};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::future::OptionFuture;
 use mps_shim_linux::packet::{self, Packet};
 use mps_shim_linux::process::Process;
 use mps_shim_policy::{ClientId, Event};
 use mps_shim_preflight::memory_limit;
-use mps_shim_protocol::{Destination, MAX_FRAME, Order, Report, decode, encode};
+use mps_shim_protocol::{Destination, MAX_FRAME, Order, OwnLimits, Report, decode, encode};
 use nix::sys::socket::{MsgFlags, send};
 use nix::unistd::Pid;
 use tokio::io::unix::AsyncFd;
@@ -39,6 +40,7 @@ pub struct Link {
     pub registration: Option<Registration>,
     /// The task that waits for admission to that GPU, and then answers the agent.
     asker: Option<JoinHandle<()>>,
+    own_limits: OwnLimits,
     /// While these are open the client's GPU page tables stay, dead or alive.
     held: Arc<[OwnedFd]>,
 }
@@ -53,8 +55,20 @@ impl Link {
     ) -> Self {
         let (socket, process) = (socket.map(Rc::new), process.map(Rc::new));
         let watcher = spawn_local(watch(id, socket.clone(), process.clone(), inputs));
-        let (registration, asker, held) = Default::default();
-        Self { pid, id, entry, socket, process, is_open: true, watcher, registration, asker, held }
+        let (registration, asker, own_limits, held) = Default::default();
+        Self {
+            pid,
+            id,
+            entry,
+            socket,
+            process,
+            is_open: true,
+            watcher,
+            registration,
+            asker,
+            own_limits,
+            held,
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -84,7 +98,9 @@ impl Link {
         if self.asker.is_some() {
             return;
         }
+        let (limits, own) = (tenant.routes.limits.borrow().clone(), self.own_limits.clone());
         let Some(route) = tenant.routes.find(destination) else {
+            self.tell(&Order::Limit { variables: limits.driver_variables(&own) });
             return self.tell(&Order::Proceed { pipe_directory: None });
         };
         if route.hides_all_gpus {
@@ -98,6 +114,8 @@ impl Link {
             match route.follow().await {
                 Ok(pipe_directory) => {
                     pipe_directory.as_ref().inspect(|it| messages::redirected(pid, it.as_ref()));
+                    let variables = limits.under(route.registration.terms()).driver_variables(&own);
+                    tell(socket.as_deref(), &Order::Limit { variables });
                     tell(socket.as_deref(), &Order::Proceed { pipe_directory });
                 }
                 Err(failure) => {
@@ -154,7 +172,13 @@ impl Link {
                 refusal.map(|it| tenant.inputs.send(Input::Event(Event::NotAdmitted(it))));
             }
             Report::Destination(ref destination) => self.direct(destination, tenant),
-            Report::Beat { latency } => tenant.beat_seconds.observe(latency.as_secs_f64()),
+            Report::OwnLimits(ref limits) => self.own_limits = limits.clone(),
+            Report::Beat { latency } => {
+                tenant.beat_seconds.observe(latency.as_secs_f64());
+                let median = tenant.waits.borrow_mut().add(latency, Instant::now());
+                let registration = self.registration.as_ref().unwrap_or(&tenant.routes.own);
+                median.into_iter().for_each(|median| registration.report_wait(median));
+            }
             Report::MemoryLimit { ref text, ref gpus } => {
                 if let Some(reason) = memory_limit::complaint(text.as_deref(), gpus) {
                     let pid = self.pid.as_raw();

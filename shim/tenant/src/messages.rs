@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::time::Duration;
 
-use mps_shim_console::values::{Brief, signal_name};
+use mps_shim_console::values::{Brief, printable, signal_name};
 use mps_shim_policy::{Cause, Note, Rules};
 use mps_shim_protocol::host::{Blame, Directive};
+use mps_shim_protocol::share::{InForce, Share, mebibytes};
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use tracing::{debug, error, info, warn};
@@ -41,7 +42,33 @@ pub fn from_daemon(directive: &Directive) {
         Directive::ServerEnding { reason } => {
             warn!(reason, "this tenant loses its MPS server; no tenant faulted the GPU")
         }
-        Directive::Admission(_) | Directive::Covered { .. } | Directive::Stop { .. } => {}
+        Directive::OverBudget { reason } => warn!("{}", printable(reason)),
+        Directive::Admission(_)
+        | Directive::Covered { .. }
+        | Directive::Stop { .. }
+        | Directive::EndOverrun { .. } => {}
+    }
+}
+
+pub fn share(in_force: &InForce, is_under_mps: bool) {
+    let InForce { share, why_not_reserved, why_no_priority } = in_force;
+    if *share == Share::default() {
+        return;
+    } else if !is_under_mps {
+        return warn!("--gpu-memory, --priority and --gpu-share have no effect without MPS");
+    }
+    let (budget, percent) = (share.budget_bytes.map(mebibytes), share.share_percent);
+    info!(budget, priority = %share.priority, percent, "the tenant's share of the GPU");
+    if let Some(why) = why_not_reserved {
+        warn!(
+            "the budget is only a cap on each process, and is neither reserved nor added up: {why}"
+        );
+    }
+    if let Some(why) = why_no_priority {
+        warn!(
+            "this tenant of high priority runs on the same MPS server as the others: {}",
+            printable(why)
+        );
     }
 }
 
@@ -96,6 +123,10 @@ pub fn write(note: Note, is_covered: impl Fn(Pid) -> bool) {
             pid = pid.as_raw(),
             "client is outside MPS, where no limit applies; run mps-shim doctor with its environment"
         ),
+        Note::EndingLargest { pid, reason } => {
+            error!(pid = pid.as_raw(), "ending the largest client, since {reason}")
+        }
+        Note::OverBudget(reason) => error!("{reason}"),
         Note::NotAdmitted(reason) => error!("a client cannot use the GPU that it named: {reason}"),
         Note::Limitation { pid, text } => {
             warn!(pid = pid.as_raw(), reason = text, "client is only partly covered")

@@ -9,8 +9,11 @@ use std::path::{Path, PathBuf};
 use mps_shim_console::exit::{Exit, Failure};
 use mps_shim_console::values::Limit;
 use mps_shim_policy::Note;
+use mps_shim_preflight::gate::Passed;
+use mps_shim_preflight::share::Limits;
 use mps_shim_preflight::{PIPE_VARIABLE, PipeDirectory, hides_all_gpus};
 use mps_shim_protocol::host::Hello;
+use mps_shim_protocol::share::{InForce, Priority};
 use mps_shim_protocol::{Destination, LONGEST_PIPE_DIRECTORY};
 use nix::unistd::Pid;
 
@@ -22,6 +25,8 @@ pub struct Routes {
     pub own: Registration,
     /// In those of other GPUs, which clients have named.
     others: RefCell<Vec<Registration>>,
+    /// For the GPU that the shim was given, as of the workload's latest start.
+    pub limits: RefCell<Limits>,
     hello: Hello,
     inputs: Inputs,
     timeout: Option<Limit>,
@@ -40,11 +45,45 @@ impl Routes {
         let named = PipeDirectory::named_or_default();
         let directory = PipeDirectory::of_gpu_above(&named).unwrap_or(named);
         let own = Registration::new(directory, hello.clone(), inputs.clone());
-        Self { own, others: RefCell::default(), hello, inputs, timeout }
+        let limits = Limits::new(hello.share, &[]).into();
+        Self { own, others: RefCell::default(), limits, hello, inputs, timeout }
+    }
+
+    /// Sets the limits for a start that the gate has let through, and tells what they amount to.
+    pub fn take_share(&self, passed: &Passed) -> InForce {
+        let terms = passed.grant.as_ref().and_then(|grant| grant.terms.clone());
+        let why_no_daemon = match (&passed.grant, &terms) {
+            (None, _) => Some("the tenant runs without MPS"),
+            (_, None) => Some("no `mps-shim daemon` that gives out shares has admitted the tenant"),
+            (_, Some(_)) => None,
+        };
+        let has_no_figures = terms.as_ref().is_some_and(|it| it.total_bytes.is_none());
+        let why_not_reserved =
+            why_no_daemon.or(has_no_figures.then_some("the GPU does not report its memory"));
+        let has_own_server = passed.grant.as_ref().is_some_and(|it| it.cell_directory.is_some());
+        let why_no_priority = terms
+            .as_ref()
+            .and_then(|it| it.why_no_priority.clone())
+            .or(why_no_daemon.map(Into::into));
+        let limits = Limits::new(self.hello.share, &passed.gpus).under(terms);
+        let share = limits.share;
+        self.limits.replace(limits);
+        InForce {
+            share,
+            why_not_reserved: why_not_reserved
+                .filter(|_| share.budget_bytes.is_some())
+                .map(Into::into),
+            why_no_priority: why_no_priority
+                .filter(|_| share.priority == Priority::High && !has_own_server),
+        }
     }
 
     /// The value of the pipe variable with which a client need not ask. It is empty for none.
     pub fn settled_value(&self) -> Option<OsString> {
+        // Its script may have changed a limit, so each client asks.
+        if self.limits.borrow().bind_processes() {
+            return None;
+        }
         let own = self.own.directory();
         let value = match self.own.granted() {
             Some(granted) if granted != PipeDirectory::named_or_default() => granted.into(),

@@ -9,6 +9,7 @@ use mps_shim_console::values::{self, Brief, Limit, choice, duration, signal_name
 use mps_shim_linux::User;
 use mps_shim_policy::{OnFault, OnUnprotected, Rules};
 use mps_shim_preflight::gate::MpsMode;
+use mps_shim_preflight::share;
 use mps_shim_protocol::Timing;
 use mps_shim_protocol::host::cell_name;
 use mps_shim_serve::http;
@@ -80,6 +81,8 @@ pub struct Settings {
     /// Serve /livez, /readyz, /status and /metrics; `9400` is loopback only, `:9400` every interface
     #[arg(long, env = "MPS_SHIM_LISTEN", value_name = "ADDR", value_parser = http::parse_address)]
     pub listen: Option<SocketAddr>,
+    #[command(flatten)]
+    pub share: share::Options,
     /// Share an MPS server only with tenants that give the same name; needs `mps-shim daemon`
     #[arg(long, env = "MPS_SHIM_CELL", value_name = "NAME", value_parser = cell_name)]
     pub cell: Option<String>,

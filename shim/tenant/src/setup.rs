@@ -26,6 +26,7 @@ use crate::spawn::Launcher;
 
 pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
     let (rules, timing) = settings.resolve()?;
+    let share = settings.share.resolve()?;
     let (inputs, receiver) = unbounded_channel();
     signals::catch(&rules.stop_on, inputs.clone()).map_err(cannot("catch signals"))?;
     prctl::set_child_subreaper(true).map_err(cannot("become a subreaper"))?;
@@ -58,7 +59,7 @@ pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
         .chain(own_variables.map(|(name, value)| (name.into(), value.into())))
         .collect();
 
-    let hello = identity::hello(&settings, timing.stop);
+    let hello = identity::hello(&settings, share, timing.stop);
     let routes = Routes::new(hello, settings.start_timeout, inputs.clone());
     let on_unprotected = rules.on_unprotected;
     let tenant = Rc::new(Tenant {
@@ -66,6 +67,8 @@ pub async fn run(settings: Settings, command: Vec<OsString>) -> Outcome {
         processes: RefCell::new(Processes::new()),
         inputs,
         beat_seconds: metrics::beat_histogram(),
+        waits: RefCell::default(),
+        share: RefCell::default(),
         name: settings.name,
         user: settings.user,
         waits_for_ready: settings.wait_for_ready,

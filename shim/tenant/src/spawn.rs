@@ -10,7 +10,9 @@ use std::process::{Command, Stdio};
 use mps_shim_console::exit::{Failure, cannot_run};
 use mps_shim_linux::User;
 use mps_shim_preflight::gate::Grant;
+use mps_shim_preflight::share::Limits;
 use mps_shim_preflight::{PIPE_VARIABLE, PipeDirectory};
+use mps_shim_protocol::THREAD_PERCENTAGE_VARIABLE;
 use nix::unistd::Pid;
 
 /// What the workload and the resident probe have in common.
@@ -27,6 +29,15 @@ impl Launcher {
         self.variables.extend(granted.and_then(|it| it.variable()));
     }
 
+    pub fn follow_limits(&mut self, limits: &Limits) {
+        self.variables.extend(
+            limits
+                .workload_variables()
+                .into_iter()
+                .map(|(name, value)| (name.into(), value.into())),
+        );
+    }
+
     pub fn workload(&self, line: &[OsString], terminal: Option<RawFd>) -> Result<Pid, Failure> {
         let mut command = self.command(&line[0]);
         mps_shim_linux::inherited::restore_in(command.args(&line[1..]), terminal);
@@ -34,8 +45,7 @@ impl Launcher {
     }
 
     pub fn resident_probe(&self) -> io::Result<Pid> {
-        let smallest =
-            [("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "1"), ("CUDA_DEVICE_MAX_CONNECTIONS", "1")];
+        let smallest = [(THREAD_PERCENTAGE_VARIABLE, "1"), ("CUDA_DEVICE_MAX_CONNECTIONS", "1")];
         let mut command = self.command("/proc/self/exe".as_ref());
         command.arg0("mps-shim").args(["probe", "--resident"]).envs(smallest);
         start(command.stdin(Stdio::null()).stdout(Stdio::null()))

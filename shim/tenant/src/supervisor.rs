@@ -142,6 +142,12 @@ impl Supervisor {
         self.at_gate = None;
         let mut launcher = self.tenant.launcher.borrow_mut();
         launcher.follow_grant(passed.grant.as_ref());
+        let share = self.tenant.routes.take_share(&passed);
+        messages::share(&share, passed.grant.is_some());
+        if passed.grant.is_some() {
+            launcher.follow_limits(&self.tenant.routes.limits.borrow());
+            self.tenant.share.replace(Some(share));
+        }
         self.tenant.routes.withdraw_from_others();
         match passed.grant {
             Some(grant) => self.tenant.routes.own.running(grant.cell_directory),

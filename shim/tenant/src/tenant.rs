@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use mps_shim_linux::User;
 use mps_shim_policy::{Event, Machine, Origin};
+use mps_shim_protocol::share::InForce;
 use mps_shim_protocol::status::Status;
 use mps_shim_protocol::status::tenant::{Snapshot, State};
 use mps_shim_serve::Subject;
@@ -18,12 +19,15 @@ use crate::metrics::Metrics;
 use crate::processes::Processes;
 use crate::routes::Routes;
 use crate::spawn::Launcher;
+use crate::waits::Waits;
 
 pub struct Tenant {
     pub machine: RefCell<Machine>,
     pub processes: RefCell<Processes>,
     pub inputs: Inputs,
     pub beat_seconds: Histogram,
+    pub waits: RefCell<Waits>,
+    pub share: RefCell<Option<InForce>>,
     pub name: Option<String>,
     pub user: Option<User>,
     pub waits_for_ready: bool,
@@ -42,6 +46,7 @@ impl Tenant {
             pid: getpid().as_raw(),
             name: self.name.clone(),
             command: self.command.clone(),
+            share: self.share.borrow().clone(),
             ..snapshot
         }
     }

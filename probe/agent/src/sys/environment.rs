@@ -7,8 +7,8 @@ pub fn set(name: &str, value: &OsStr) {
     // SAFETY: glibc serializes writers, and never frees a value. For a variable that is already set
     // it stores one pointer, so a concurrent reader sees the old value or the new one. To add a
     // variable it may move the array, which before glibc 2.41 races with a `getenv` in another of
-    // the workload's threads, as the workload's own `setenv` calls do. That happens once at most,
-    // and only to a process that would otherwise join the wrong server. The driver takes this
-    // setting from nowhere else, and neither its threads nor ours read the environment yet.
+    // the workload's threads, as the workload's own `setenv` calls do. That happens only to a
+    // process whose script has removed a variable that the shim set. The driver takes these
+    // settings from nowhere else, and neither its threads nor ours read the environment yet.
     unsafe { std::env::set_var(name, value) };
 }

@@ -50,11 +50,14 @@ pub async fn wire(spec: &mut Spec, bundle: &Path, id: &str, host: &Host) -> Resu
             if request.may_be_a_monitor { "off" } else { "require" }.into(),
         ));
     }
-    let brings_pipes = has_pipes(spec, &environment);
+    let (share, brings_pipes) = (environment.share()?, has_pipes(spec, &environment));
     let granted = async {
         if !brings_pipes {
             variables.extend(
-                request.grant(spec, &host.directory, &toolkit).await.map_err(crate::Error::from)?,
+                request
+                    .grant(spec, share, &host.directory, &toolkit)
+                    .await
+                    .map_err(crate::Error::from)?,
             );
         }
         check_for_glibc(spec, bundle)

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use mps_shim_linux::docker;
+use mps_shim_protocol::share::Share;
 
 use super::spec::{Spec, Variables};
 use crate::daemons::{self, Choice, Error};
@@ -72,12 +73,13 @@ impl Request {
     pub async fn grant(
         &self,
         spec: &mut Spec,
+        share: Share,
         directory: &Path,
         toolkit: &Toolkit,
     ) -> Result<Variables, Error> {
         let mut variables = vec![(PIPE_VARIABLE, PIPE_DIRECTORY.into())];
         let picked = match self.choices(spec, directory) {
-            Ok(choices) => pick::pick(directory, &self.wanted, choices).await,
+            Ok(choices) => pick::pick(directory, &self.wanted, share, choices).await,
             Err(error) => Err(error),
         };
         let choice = match picked {

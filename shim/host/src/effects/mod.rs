@@ -81,7 +81,7 @@ impl Host {
     ) -> Result<Rc<Self>, Failure> {
         let root = Root::claim(path, &groups)?;
         root.check_for_foreign_daemons(&groups.concat()).await.map_err(wrong_settings)?;
-        let Stored { ledger, servers } = Store::load(&root);
+        let Stored { ledger, servers, claims } = Store::load(&root);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         // Should the directory be deleted and taken by another daemon, its servers get other names.
         let first_server = 100_000 + (RandomState::new().hash_one(()) % 800_000) as u32;
@@ -107,7 +107,9 @@ impl Host {
         });
         let (adopted, cleared) = host.serve_groups(groups, servers);
         cleared.map_err(wrong_settings)?;
-        host.step(adopted.into_iter().chain(host.read_logs()).collect());
+        host.step(
+            adopted.into_iter().chain([Event::Inherited(claims)]).chain(host.read_logs()).collect(),
+        );
         Ok(host)
     }
 
@@ -165,6 +167,10 @@ impl Host {
     fn step(self: &Rc<Self>, mut events: Vec<Event>) {
         loop {
             let actions = self.machine.borrow_mut().step(mem::take(&mut events), self.now());
+            // The next daemon must know of a reservation before its tenant does.
+            if actions.iter().any(Action::is_grant) {
+                self.save();
+            }
             actions.into_iter().for_each(|action| self.carry_out(action, &mut events));
             if events.is_empty() {
                 break;
@@ -216,6 +222,7 @@ impl Host {
             }
             Action::Release(client) => self.release(client),
             Action::Tell(shim, directive) => self.tell(shim, &directive),
+            Action::FollowShim { pid, started } => self.follow_shim(pid, started),
             Action::ReadCard(gpu) => self.read_card(gpu),
             Action::CloseCard(gpu) => self.close_card(gpu),
             Action::AnnounceReady => notify::send("READY=1"),

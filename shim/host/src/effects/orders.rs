@@ -4,7 +4,9 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mps_shim_protocol::operator::{Order, Reply, Request};
+use mps_shim_protocol::Gpu;
+use mps_shim_protocol::operator::{Order, Picked, Reply, Request};
+use mps_shim_protocol::share::Share;
 use mps_shim_protocol::status::host::Listing;
 use mps_shim_serve::connections;
 use mps_shim_serve::socket::Peer;
@@ -36,10 +38,8 @@ impl Host {
         let reply = match serde_json::from_slice(&line) {
             Ok(Request::List) => json(Ok(self.listing().await)),
             Ok(Request::History) => json(Ok(self.machine().history())),
-            Ok(Request::Pick(choices)) => {
-                self.await_figures(Time::ZERO, FIRST_FIGURES).await;
-                json(Ok(self.machine.borrow_mut().pick(&choices, self.now())))
-            }
+            Ok(Request::Pick(choices)) => json(Ok(self.pick(&choices, Share::default()).await)),
+            Ok(Request::PickFor(choices, share)) => json(Ok(self.pick(&choices, share).await)),
             Ok(Request::Order(order)) if line.len() <= LONGEST_ORDER => {
                 json(self.obey(order, Peer::of(&stream)))
             }
@@ -49,6 +49,11 @@ impl Host {
             )),
         };
         stream.write_all(&reply?).await
+    }
+
+    async fn pick(&self, choices: &[Vec<Gpu>], share: Share) -> Picked {
+        self.await_figures(Time::ZERO, FIRST_FIGURES).await;
+        self.machine.borrow_mut().pick(choices, share, self.now())
     }
 
     async fn listing(self: &Rc<Self>) -> Listing {

@@ -28,6 +28,9 @@ const MOST_OF_ONE_PROCESS: usize = 4;
 const BURST: u32 = 16;
 const PAUSE: Duration = Duration::from_millis(100);
 
+/// Between two looks at a shim of the last daemon's that has not registered yet.
+const LOOK_FOR_SHIM: Duration = Duration::from_millis(500);
+
 pub struct Link {
     group: usize,
     pid: i32,
@@ -108,6 +111,7 @@ impl Host {
                 self.handle(Event::Registered { shim, group, identity, hello });
             }
             (Notice::Attached { client }, true) => self.introduce(shim, client, descriptors),
+            (Notice::Waited { micros }, true) => self.machine.borrow_mut().note_wait(shim, micros),
             (notice, true) => self.handle(Event::Told { shim, notice }),
             (_, false) => {}
         }
@@ -125,6 +129,19 @@ impl Host {
         let Some(client) = self.machine().attached_as(shim, number) else { return };
         self.follow(client, process);
         self.keep_descriptors(client, descriptors);
+    }
+
+    pub(super) fn follow_shim(self: &Rc<Self>, pid: i32, started: Option<u64>) {
+        let host = self.clone();
+        spawn_local(async move {
+            while host.machine().awaits_shim(pid) {
+                let shim = Process::open(pid);
+                if shim.started != started || shim.has_gone() {
+                    return host.handle(Event::ShimEnded { pid });
+                }
+                sleep(LOOK_FOR_SHIM).await;
+            }
+        });
     }
 
     /// A directive is lost if the shim's socket is full, since no shim may make us wait.

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::operator::Picked;
+use mps_shim_protocol::share::Share;
 use mps_shim_protocol::status::daemon::State;
 
 use super::Machine;
 use super::admission::{Conditions, Offer, Room};
 use super::blame::Blame;
 use super::capacity::Capacity;
-use super::facts::{Group, Place, Restricted, ServerId, ShimId, TenantName, Time};
+use super::facts::{Figures, Group, Holds, Place, Restricted, ServerId, ShimId, TenantName, Time};
 use super::life::{Life, Progress};
 use super::servers::{Demand, Door, GroupDemand, Servers};
 use super::tenants::Tenants;
@@ -85,8 +86,24 @@ impl Conditions for Surroundings<'_> {
         [State::Ready, State::Busy].map(|state| state.to_string()).contains(&self.state(group))
     }
 
-    fn free_bytes(&self, gpu: &Gpu) -> u64 {
-        self.capacity.usage(gpu).and_then(|usage| usage.free_bytes()).unwrap_or(0)
+    fn figures(&self, gpu: &Gpu, now: Time) -> Figures {
+        let mut figures = self.capacity.figures(gpu, now);
+        if let (Figures::Known(card), Some(usage)) = (&mut figures, self.capacity.usage(gpu)) {
+            card.uses = self.tenants.memory_uses(usage);
+        }
+        figures
+    }
+
+    fn has_memory(&self, shim: ShimId) -> bool {
+        self.tenants.has_memory(shim)
+    }
+
+    fn holds_of(&self, shim: ShimId) -> Holds {
+        self.tenants.holds_of(shim)
+    }
+
+    fn shims_not_bounded_by_a_cap(&self) -> BTreeSet<ShimId> {
+        self.tenants.shims_not_bounded_by_a_cap()
     }
 
     fn tenant_count(&self, group: usize) -> usize {
@@ -101,9 +118,18 @@ pub fn slots_in_use(server: ServerId, tenants: &Tenants, servers: &Servers) -> u
 
 impl Machine {
     /// Leases one of the choices, each a set of GPUs, to a container that is about to be made.
-    pub fn pick(&mut self, choices: &[Vec<Gpu>], now: Time) -> Picked {
+    pub fn pick(&mut self, choices: &[Vec<Gpu>], share: Share, now: Time) -> Picked {
+        let default_budget = self.rules.default_budget;
         let (admission, surroundings) = self.admission_and_surroundings();
-        admission.pick(choices, &surroundings, now)
+        admission.pick(choices, share, default_budget, &surroundings, now)
+    }
+
+    /// The largest budget that one card of the group would take now.
+    pub(super) fn available_bytes(&self, group: usize, gpu: &Gpu, now: Time) -> Option<u64> {
+        let Self { rules, groups, tenants, servers, capacity, blame, life, .. } = self;
+        let surroundings = Surroundings { rules, groups, tenants, servers, capacity, blame, life };
+        let Figures::Known(card) = surroundings.figures(gpu, now) else { return None };
+        Some(self.admission.available_bytes(group, &card, groups))
     }
 
     pub(super) fn demand(&mut self) -> Demand {

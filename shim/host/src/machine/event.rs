@@ -8,11 +8,11 @@ use mps_shim_mps::limits::LimitChange;
 use mps_shim_mps::log::{Entry, LogTrouble};
 use mps_shim_mps::usage::{ReadError, Usage};
 use mps_shim_protocol::Gpu;
-use mps_shim_protocol::host::{Directive, Hello, Notice};
+use mps_shim_protocol::host::{Admission, Directive, Hello, Notice};
 use mps_shim_protocol::operator::Order;
 
 use super::facts::{ClientId, Identity, Place, ServerId, ShimId};
-use super::stored::{Keeper, StoredServer};
+use super::stored::{Claim, Keeper, StoredServer};
 
 /// How a trial client fared.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -121,6 +121,11 @@ pub enum Event {
         notice: Notice,
     },
     Unregistered(ShimId),
+    /// What the last daemon had promised. It comes before any shim has registered.
+    Inherited(Vec<Claim>),
+    ShimEnded {
+        pid: i32,
+    },
 
     CardRead {
         gpu: Gpu,
@@ -189,6 +194,11 @@ pub enum Action {
     Release(ClientId),
 
     Tell(ShimId, Directive),
+    /// Report the end of a shim that the last daemon knew.
+    FollowShim {
+        pid: i32,
+        started: Option<u64>,
+    },
     ReadCard(Gpu),
     /// Leave no process of ours with the card open.
     CloseCard(Gpu),
@@ -196,4 +206,10 @@ pub enum Action {
     AnnounceReady,
     /// `Err` says why no GPU can be served.
     Exit(Result<(), String>),
+}
+
+impl Action {
+    pub fn is_grant(&self) -> bool {
+        matches!(self, Self::Tell(_, Directive::Admission(Admission::Granted { .. })))
+    }
 }

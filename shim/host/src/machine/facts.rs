@@ -1,6 +1,6 @@
 //! The plain values by which the modules tell each other things.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use mps_shim_mps::gpus::Card;
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::LONGEST_NAME;
+use mps_shim_protocol::share::Share;
 use mps_shim_protocol::status::host::{Restriction, qualified};
 
 use super::stored::StoredStuck;
@@ -95,6 +96,9 @@ pub fn cell_directory(cell: &str) -> String {
 pub fn isolation_cell(tenant: &str) -> String {
     format!("isolated:{tenant}")
 }
+
+/// The cell of the tenants of high priority. No tenant can ask for it by name either.
+pub const PRIORITY_CELL: &str = "priority:high";
 
 /// What a tenant is known by, from one container to the next. It is shown as `project/name`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -217,4 +221,71 @@ pub struct Restricted {
     /// For the tenant's log. It ends with `way_back`.
     pub reason: String,
     pub way_back: String,
+}
+
+/// What admission knows of a tenant that has registered.
+#[derive(Clone, Debug)]
+pub struct Applicant {
+    pub name: TenantName,
+    pub id: String,
+    /// As the tenant wrote it.
+    pub cell: Option<String>,
+    pub share: Share,
+    /// The same for all of one shim's connections, to this daemon and the next.
+    pub instance: String,
+    pub pid: i32,
+    pub started: Option<u64>,
+    pub knows_budgets: bool,
+}
+
+pub enum Figures {
+    /// The card's first read is under way.
+    Unread,
+    /// The card does not tell its size, as a MIG instance doesn't.
+    Unavailable,
+    Known(CardMemory),
+}
+
+/// One read of a card.
+pub struct CardMemory {
+    pub total_bytes: u64,
+    /// What tenants can have of an empty card.
+    pub usable_bytes: u64,
+    /// How much of that is taken.
+    pub used_bytes: u64,
+    pub uses: BTreeMap<ShimId, MemoryUse>,
+    pub read_at: Time,
+    /// It is recent enough to base a promise on.
+    pub is_fresh: bool,
+}
+
+/// One tenant's memory on one card.
+#[derive(Clone, Default)]
+pub struct MemoryUse {
+    pub processes: Vec<ProcessUse>,
+    /// That of dead clients, as last read while they lived.
+    pub held_bytes: u64,
+}
+
+impl MemoryUse {
+    pub fn live_bytes(&self) -> u64 {
+        self.processes.iter().map(|process| process.bytes).sum()
+    }
+}
+
+#[derive(Clone)]
+pub struct ProcessUse {
+    pub pid: i32,
+    /// What its shim calls it, which is its pid in the container.
+    pub number: Option<u64>,
+    pub command: String,
+    pub bytes: u64,
+}
+
+/// Whether memory is held for a tenant's dead clients.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Holds {
+    None,
+    Passing,
+    Stuck,
 }

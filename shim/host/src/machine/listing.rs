@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use mps_shim_mps::gpus;
+use mps_shim_protocol::share::Priority;
 use mps_shim_protocol::status::daemon::{self, ControlDaemon, State};
 use mps_shim_protocol::status::host::{self, Blindness, Card, Cordon, History, Listing, Tenant};
 
@@ -16,6 +17,11 @@ impl Machine {
 
     pub fn has_evacuation(&self) -> bool {
         self.groups.iter().any(|group| self.admission.is_evacuating(group))
+    }
+
+    /// Whether something is kept for a shim of the last daemon's with this pid.
+    pub fn awaits_shim(&self, pid: i32) -> bool {
+        self.admission.awaits_shim(pid)
     }
 
     /// The client that a shim calls by this number, while it is attached.
@@ -130,6 +136,7 @@ impl Machine {
             ..host::Client::default()
         });
         let (replacing, start_failure) = self.servers.succession(&Place::common(group));
+        let default_budget = self.rules.default_budget;
         Card {
             index: card.index,
             mig_device: card.mig.map(|mig| mig.device),
@@ -140,6 +147,10 @@ impl Machine {
             blind: self.blindness(group),
             memory_used_bytes: usage.and_then(|usage| usage.used_bytes),
             memory_total_bytes: usage.and_then(|usage| usage.total_bytes),
+            memory_reserved_bytes: self.admission.reserved_bytes(group, &self.groups),
+            memory_available_bytes: self.available_bytes(group, &card.uuid, now),
+            share_percent: self.admission.share_percent(group),
+            waiting: self.admission.waiting(group, default_budget, now),
             memory_age_seconds: self.capacity.read_at(&card.uuid).map(|time| seconds(time, now)),
             split_seconds: self.servers.split_since(group).map(|time| seconds(time, now)),
             servers: self.servers.rows(group, |server| self.tenants.visible_clients(server)),
@@ -160,6 +171,14 @@ impl Machine {
             let (mut tenant, shim) = (row.tenant, row.shim);
             let name = TenantName { name: tenant.name.clone(), project: tenant.project.clone() };
             let lease = shim.and_then(|shim| self.admission.place_of(shim));
+            if lease.as_ref().is_some_and(|it| it.cell.is_none())
+                && tenant.priority == Priority::High
+            {
+                tenant.priority = Priority::Normal;
+            }
+            tenant.budget_bytes =
+                shim.and_then(|it| self.admission.budget_of(it, self.rules.default_budget));
+            tenant.wait_seconds = tenant.wait_seconds.filter(|_| !tenant.clients.is_empty());
             tenant.cell = lease.filter(|it| it.group == group).map_or(tenant.cell, |it| it.cell);
             tenant.waiting = shim.and_then(|shim| self.admission.why_waiting(shim));
             tenant.memory_limit = tenant.memory_limit.or(default_limit.clone());

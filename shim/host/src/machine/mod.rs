@@ -92,6 +92,11 @@ impl Machine {
         actions
     }
 
+    /// No decision depends on it, so hundreds of shims can report it without a step for each.
+    pub fn note_wait(&mut self, shim: ShimId, micros: u64) {
+        self.tenants.note_wait(shim, micros);
+    }
+
     /// When time alone calls for the next step.
     pub fn wake_at(&self) -> Option<Time> {
         self.wake_at
@@ -131,9 +136,8 @@ impl Machine {
             Event::KeeperEnded(client) => tenants.keeper_ended(client, turn),
 
             Event::Registered { shim, group, identity, hello } => {
-                let cell = hello.cell.clone();
-                let name = tenants.register(shim, group, identity, hello);
-                admission.register(shim, group, name, cell);
+                let applicant = tenants.register(shim, group, identity, hello);
+                admission.register(shim, group, applicant, turn);
                 self.blame.remember_containers(tenants.containers());
             }
             Event::Introduced { shim, number, identity } => {
@@ -152,16 +156,20 @@ impl Machine {
                 Notice::Stuck { client, is_stuck } => tenants.set_stuck(shim, client, is_stuck),
                 Notice::Departed { client, how } => tenants.departed(shim, client, how, turn),
                 Notice::Released { client } => tenants.released_by_shim(shim, client, turn),
-                Notice::Hello(_) | Notice::Attached { .. } => {}
+                Notice::Waited { .. } | Notice::Hello(_) | Notice::Attached { .. } => {}
             },
             Event::Unregistered(shim) => {
                 tenants.unregister(shim, turn);
                 admission.unregister(shim);
             }
+            Event::Inherited(claims) => admission.inherit(claims, turn),
+            Event::ShimEnded { pid } => admission.shim_ended(pid),
 
             Event::CardRead { gpu, usage } => {
                 usage.iter().for_each(|usage| tenants.note_memory(usage));
                 capacity.card_read(&gpu, usage, turn);
+                let (admission, surroundings) = self.admission_and_surroundings();
+                admission.check_budgets(&gpu, &surroundings, turn);
             }
             Event::CardClosed { gpu, is_closed } => capacity.card_closed(&gpu, is_closed),
             Event::CardsUnlisted(cards) => capacity.note_unlisted(cards),
@@ -235,6 +243,9 @@ impl Machine {
         self.capacity.review_slot_limits(|it| slots_in_use(it, &self.tenants, &self.servers));
         let (admission, surroundings) = self.admission_and_surroundings();
         admission.settle(&surroundings, turn);
+        for (group, interval) in admission.read_intervals(&surroundings, turn) {
+            self.capacity.read_every(group, interval);
+        }
         self.capacity.settle(&self.vacated_groups(), turn);
         self.life.settle(&self.progress(), turn);
     }

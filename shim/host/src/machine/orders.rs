@@ -63,6 +63,7 @@ impl Machine {
         StandingOrders {
             cordon: self.admission.why_cordoned(&self.groups[group]),
             restricted: self.blame.restricted_tenants(),
+            has_default_budget: self.rules.default_budget.is_some(),
         }
     }
 

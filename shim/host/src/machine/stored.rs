@@ -19,6 +19,25 @@ pub struct Stored {
     pub ledger: Ledger,
     /// Who is attached, since a wedged server will not tell the next daemon.
     pub servers: BTreeMap<ServerId, StoredServer>,
+    /// The reservations of memory, and then those that wait for one, in their order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<Claim>,
+}
+
+/// A shim's budget on a group of GPUs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Claim {
+    /// The UUID of the group's first.
+    pub gpu: String,
+    /// What the shim calls itself, or else its pid and its start.
+    pub shim: String,
+    /// 0 outside our pid namespace.
+    pub pid: i32,
+    /// In clock ticks.
+    pub started: Option<u64>,
+    pub bytes: u64,
+    pub is_waiting: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -108,7 +127,12 @@ impl Machine {
             servers.entry(server).and_modify(|server| server.stuck.push(stuck));
         }
         let (tenants, faults) = self.blame.stored();
-        Stored { ledger: Ledger { maintenance: self.admission.stored(), tenants, faults }, servers }
+        let claims = self.admission.claims(&self.groups, self.rules.default_budget);
+        Stored {
+            ledger: Ledger { maintenance: self.admission.stored(), tenants, faults },
+            servers,
+            claims,
+        }
     }
 }
 
@@ -118,12 +142,16 @@ mod tests {
 
     use super::Stored;
 
-    /// No scenario can open this one, since it names processes that must be alive.
+    /// No scenario can open these, since they name processes that must be alive.
     #[test]
-    fn version_1_with_a_stuck_client_opens_whole() {
-        let file = include_str!("../../../../tests/fixtures/state-v1-stuck.json");
-        let state = serde_json::from_str::<Value>(file).unwrap()["state"].take();
-        let stored: Stored = serde_json::from_value(state.clone()).unwrap();
-        assert_eq!(serde_json::to_value(stored).unwrap(), state);
+    fn version_1_with_stuck_clients_or_claims_opens_whole() {
+        for file in [
+            include_str!("../../../../tests/fixtures/state-v1-stuck.json"),
+            include_str!("../../../../tests/fixtures/state-v1-claims.json"),
+        ] {
+            let state = serde_json::from_str::<Value>(file).unwrap()["state"].take();
+            let stored: Stored = serde_json::from_value(state.clone()).unwrap();
+            assert_eq!(serde_json::to_value(stored).unwrap(), state);
+        }
     }
 }

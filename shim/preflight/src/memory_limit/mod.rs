@@ -76,6 +76,17 @@ pub fn complaint(text: Option<&str>, gpus: &[mps_shim_protocol::Gpu]) -> Option<
     Some(format!("{VARIABLE}={text} {why}; {FORM}"))
 }
 
+/// What this value of the variable allows a process on its GPU with this ordinal.
+pub fn on_gpu(text: &str, ordinal: usize, gpu: Option<&mps_shim_protocol::Gpu>) -> Option<u64> {
+    let is_it = |limit: &Limit| match &limit.device {
+        Device::Index(index) => *index == ordinal,
+        Device::Uuid(start) => {
+            gpu.is_some_and(|it| it.0.to_lowercase().starts_with(&start.to_lowercase()))
+        }
+    };
+    parse(text).ok()?.into_iter().find(is_it).map(|limit| limit.bytes)
+}
+
 /// For a probe that ran out of memory with the limit, and did not without it.
 pub(super) fn too_small(text: &str, error: &str) -> Check {
     Id::MemoryLimit.fail(

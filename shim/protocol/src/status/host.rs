@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter};
 
 use super::daemon::State;
+use crate::share::Priority;
 use crate::{Departure, Gpu};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -33,6 +34,14 @@ pub struct Card {
     pub blind: Vec<Blindness>,
     pub memory_used_bytes: Option<u64>,
     pub memory_total_bytes: Option<u64>,
+    /// The sum of the budgets that are reserved.
+    pub memory_reserved_bytes: u64,
+    /// The largest budget that would fit now.
+    pub memory_available_bytes: Option<u64>,
+    /// The sum of its tenants' shares, which may be above 100.
+    pub share_percent: f64,
+    /// In the queue's order.
+    pub waiting: Vec<Waiting>,
     /// Since the card was read.
     pub memory_age_seconds: Option<f64>,
     /// For how long several servers have had clients, and so taken turns.
@@ -93,6 +102,18 @@ pub enum BlindTo {
     Unknown,
 }
 
+/// A tenant whose workload has not been admitted.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Waiting {
+    pub name: String,
+    pub project: Option<String>,
+    pub id: String,
+    pub reason: String,
+    pub budget_bytes: Option<u64>,
+    pub waited_seconds: f64,
+}
+
 /// A control daemon, with its MPS server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -110,6 +131,8 @@ pub struct Server {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tenant {
+    /// Tells it from other tenants of the same name.
+    pub id: String,
     pub name: String,
     /// Its Compose project.
     pub project: Option<String>,
@@ -123,6 +146,14 @@ pub struct Tenant {
     pub waiting: Option<String>,
     pub age_seconds: f64,
     pub memory_bytes: u64,
+    /// The most that a read of a card has found it to have.
+    pub peak_memory_bytes: u64,
+    pub budget_bytes: Option<u64>,
+    /// As it is in force.
+    pub priority: Priority,
+    pub share_percent: Option<f64>,
+    /// The median of how long its recent heartbeats waited for the GPU.
+    pub wait_seconds: Option<f64>,
     /// For each of its client processes.
     pub memory_limit: Option<String>,
     pub stop_timeout_seconds: Option<f64>,

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
+use crate::share::InForce;
 use crate::{Code, Gpu};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -22,6 +23,8 @@ pub struct Snapshot {
     pub stop: Option<Stop>,
     pub clients: Vec<Client>,
     pub restarts: u64,
+    /// `None` until the workload has started under MPS.
+    pub share: Option<InForce>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]

@@ -34,6 +34,12 @@ pub enum FindError {
 }
 
 impl Target {
+    /// The shim above this process, or the one that is its container's first process.
+    pub async fn own_tenant() -> Option<Shim> {
+        let pid = std::env::var("MPS_SHIM_PID").ok().filter(|pid| pid.parse::<u32>().is_ok());
+        look_for(Some(pid.as_deref().unwrap_or("1"))).await.ok()
+    }
+
     pub async fn find(&self) -> Result<Shim, FindError> {
         let wanted = self.shim.as_deref().map(str::trim).filter(|wanted| !wanted.is_empty());
         match look_for(wanted).await {

@@ -25,6 +25,7 @@ const USUAL_SILENCE: Duration = Duration::from_secs(1);
 const RECHECK: Duration = Duration::from_millis(250);
 /// How long an order that may be this tenant's delays it. A restarting daemon is back by then.
 const LONGEST_DOUBT: Duration = Duration::from_secs(10);
+const NEEDS_RESERVATION: &str = "only the daemon can reserve this tenant's memory budget";
 const ASK_HOST: &str = "see `mps-shim ps` on the host, or wait longer with --start-timeout";
 const START_DAEMON: &str = "start it on the host, or wait longer with --start-timeout";
 
@@ -114,13 +115,17 @@ impl Registration {
                 messages::isolated(&isolation);
             }
             match &answer {
-                Some(Admission::Granted { directory, has_room, .. }) => {
+                Some(Admission::Granted { directory, has_room, terms, .. }) => {
                     return Ok(Some(Grant {
                         cell_directory: directory.clone(),
                         has_room: *has_room,
+                        terms: terms.clone(),
                     }));
                 }
-                Some(Admission::Refused { reason }) => return Err(refusal(reason)),
+                Some(Admission::Refused { reason, is_setting_wrong: true }) => {
+                    return Err(Failure { exit: Exit::WrongSettings, ..refusal(reason) });
+                }
+                Some(Admission::Refused { reason, .. }) => return Err(refusal(reason)),
                 Some(Admission::Wait { reason }) => wait.note(held_back_by_daemon(reason))?,
                 Some(Admission::Cordoned { reason }) => {
                     wait.note_cordon(held_back_by_daemon(reason))?
@@ -167,6 +172,9 @@ impl Registration {
         let (orders, past) = (orders::read(&self.0.directory), self.0.past.borrow().clone());
         let identity = || Identity::of_this_process(&self.0.hello);
         match standing::rule(&orders, &past, self.0.hello.cell.as_deref(), identity) {
+            Ruling::Start | Ruling::Doubtful(_) if self.needs_reservation(&orders) => {
+                return self.await_daemon(NEEDS_RESERVATION, false, wait).await;
+            }
             Ruling::Start => {}
             Ruling::Refused(reason) => return Err(refusal(&reason)),
             Ruling::Cordoned(reason) => return self.await_daemon(&reason, true, wait).await,
@@ -177,7 +185,14 @@ impl Registration {
                 }
             }
         }
-        Ok(Some(Grant { cell_directory: past.cell_directory, has_room: false }))
+        Ok(Some(Grant { cell_directory: past.cell_directory, has_room: false, terms: past.terms }))
+    }
+
+    /// One that it has lasts as long as the shim does, and the next daemon knows of it.
+    fn needs_reservation(&self, orders: &orders::Orders) -> bool {
+        let has_budget = self.0.hello.share.budget_bytes.is_some()
+            || orders.as_ref().is_ok_and(|it| it.has_default_budget);
+        has_budget && self.terms().is_none() && PipeDirectory::belongs_to_daemon(&self.0.directory)
     }
 
     async fn await_daemon(

@@ -18,6 +18,7 @@ use mps_shim_linux::process::Process;
 use mps_shim_policy::{Event, Note};
 use mps_shim_preflight::PipeDirectory;
 use mps_shim_protocol::host::{Blame, Directive, Hello, Notice};
+use mps_shim_protocol::share::Terms;
 use nix::unistd::Pid;
 use tokio::sync::Mutex;
 use tokio::task::{JoinHandle, spawn_local};
@@ -109,6 +110,17 @@ impl Registration {
         }
     }
 
+    pub fn terms(&self) -> Option<Terms> {
+        self.0.past.borrow().terms.clone()
+    }
+
+    pub fn report_wait(&self, median: Duration) {
+        // They would pile up in the queue of a stopped daemon, and leave no room for what matters.
+        if self.connection().is_some_and(|it| !it.has_unread()) {
+            self.send(&Notice::Waited { micros: median.as_micros() as u64 });
+        }
+    }
+
     /// The workload has been admitted, and starts now.
     pub fn running(&self, cell: Option<String>) {
         self.0.phase.replace(Phase::Admitted(cell.clone()));
@@ -119,6 +131,7 @@ impl Registration {
     /// Gives up its admission, or its place in the queue.
     pub fn withdraw(&self) {
         self.0.phase.replace(Phase::Idle);
+        self.0.past.borrow_mut().terms = None;
         self.0.connection.take().inspect(|connection| connection.hang_up());
     }
 
@@ -242,12 +255,24 @@ impl Registration {
         let event = match directive {
             Directive::Stop { reason } => Event::StopDirective(printable(&reason)),
             Directive::Blame(Blame::Tenant(_)) | Directive::ServerEnding { .. } => Event::Innocent,
+            Directive::EndOverrun { reason, largest } => {
+                let largest = self
+                    .0
+                    .clients
+                    .borrow()
+                    .keys()
+                    .copied()
+                    .find(|&pid| Some(number(pid)) == largest);
+                Event::OverBudget { reason: printable(&reason), largest }
+            }
             Directive::Covered { client } => {
                 let mut clients = self.0.clients.borrow_mut();
                 let named = clients.iter_mut().filter(|(pid, _)| number(**pid) == client);
                 return named.for_each(|(_, client)| client.is_covered = true);
             }
-            Directive::Blame(Blame::You | Blame::Unknown) | Directive::Admission(_) => return,
+            Directive::Blame(Blame::You | Blame::Unknown)
+            | Directive::Admission(_)
+            | Directive::OverBudget { .. } => return,
         };
         let _ = self.0.inputs.send(Input::Event(event));
     }

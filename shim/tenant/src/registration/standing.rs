@@ -3,6 +3,7 @@
 use std::fs;
 
 use mps_shim_protocol::host::{Admission, Hello, RestrictedTenant};
+use mps_shim_protocol::share::Terms;
 use mps_shim_serve::orders::Orders;
 
 /// What this shim was told itself. A daemon of the first release leaves no orders in a file.
@@ -15,6 +16,8 @@ pub struct PastAnswers {
     pub cell_directory: Option<String>,
     /// Why the tenant is isolated, if the last grant said that it is.
     pub isolation: Option<String>,
+    /// Those of the last grant.
+    pub terms: Option<Terms>,
 }
 
 impl PastAnswers {
@@ -22,7 +25,8 @@ impl PastAnswers {
         (self.has_any, self.cordon) = (true, None);
         match answer {
             Admission::Cordoned { reason } => self.cordon = Some(reason.clone()),
-            Admission::Granted { directory, isolation, .. } => {
+            Admission::Granted { directory, isolation, terms, .. } => {
+                self.terms = terms.clone();
                 (self.cell_directory, self.isolation) = (directory.clone(), isolation.clone());
             }
             Admission::Wait { .. } | Admission::Refused { .. } => {}
@@ -170,7 +174,11 @@ mod tests {
     }
 
     fn orders(cordon: Option<&str>, restricted: &[RestrictedTenant]) -> Orders {
-        Ok(StandingOrders { cordon: cordon.map(Into::into), restricted: restricted.into() })
+        Ok(StandingOrders {
+            cordon: cordon.map(Into::into),
+            restricted: restricted.into(),
+            has_default_budget: false,
+        })
     }
 
     fn identity(name: Option<&str>, mountinfo: &str) -> Identity {
@@ -187,7 +195,12 @@ mod tests {
     }
 
     fn granted(cell: &str) -> Admission {
-        Admission::Granted { directory: Some(cell.into()), has_room: true, isolation: None }
+        Admission::Granted {
+            directory: Some(cell.into()),
+            has_room: true,
+            isolation: None,
+            terms: None,
+        }
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! Who may start, and where. A request gets a lease on a server, waits with a reason, or is refused.
 
+mod budgets;
+mod overruns;
 mod picks;
 mod queue;
 #[cfg(test)]
@@ -9,17 +11,21 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::{Admission, Directive, cell_name};
-use mps_shim_protocol::status::host::{Cordon, Restriction};
+use mps_shim_protocol::status::host::{Cordon, Restriction, Waiting};
 use tracing::warn;
 
+use self::budgets::{Inherited, Reservation};
+use self::overruns::Overrun;
 use self::picks::Pick;
 use super::event::Action;
 use super::facts::{
-    Group, Place, Restricted, ShimId, TenantName, Time, cell_directory, isolation_cell,
+    Applicant, Figures, Group, Holds, PRIORITY_CELL, Place, Restricted, ShimId, TenantName, Time,
+    cell_directory, isolation_cell, seconds,
 };
 use super::stored::Maintenance;
 use super::turn::Turn;
 
+#[derive(Default)]
 pub struct Admissions {
     /// By the GPU's UUID. It may have GPUs that are not served now.
     maintenance: BTreeMap<String, Maintenance>,
@@ -27,6 +33,9 @@ pub struct Admissions {
     /// The oldest first.
     picks: VecDeque<Pick>,
     tickets_issued: u64,
+    reservations: BTreeMap<ShimId, Reservation>,
+    inherited: Vec<Inherited>,
+    overruns: BTreeMap<Gpu, BTreeMap<ShimId, Overrun>>,
 }
 
 /// What admission needs to know of the rest of the daemon.
@@ -41,8 +50,12 @@ pub trait Conditions {
     /// As `ps` would show it, apart from a cordon.
     fn state(&self, group: usize) -> String;
     fn takes_picks(&self, group: usize) -> bool;
-    fn free_bytes(&self, gpu: &Gpu) -> u64;
     fn tenant_count(&self, group: usize) -> usize;
+    fn figures(&self, gpu: &Gpu, now: Time) -> Figures;
+    /// Whether any client of its tenant is attached or held.
+    fn has_memory(&self, shim: ShimId) -> bool;
+    fn holds_of(&self, shim: ShimId) -> Holds;
+    fn shims_not_bounded_by_a_cap(&self) -> BTreeSet<ShimId>;
 }
 
 /// What a place has for newcomers.
@@ -68,12 +81,12 @@ pub struct Room {
 /// That of one registered shim.
 struct Request {
     group: usize,
-    name: TenantName,
-    /// As the tenant wrote it.
-    cell: Option<String>,
+    tenant: Applicant,
     phase: Phase,
     /// Its place in the order of arrival, from its asking until its workload runs.
     ticket: Option<Ticket>,
+    /// The number of the place that it had in the last daemon's queue.
+    earlier_ticket: Option<u64>,
     /// When it first asked to start, and the GPUs that were picked for it, if any were.
     arrival: Option<(Time, Vec<Gpu>)>,
 }
@@ -81,6 +94,7 @@ struct Request {
 #[derive(Clone, Copy)]
 struct Ticket {
     number: u64,
+    issued: Time,
     /// It has waited at a cordon, or behind those that did. It waits for its turn with no deadline.
     is_queued: bool,
 }
@@ -104,7 +118,7 @@ struct Lease {
 
 impl Admissions {
     pub fn new(maintenance: BTreeMap<String, Maintenance>) -> Self {
-        Self { maintenance, requests: BTreeMap::new(), picks: VecDeque::new(), tickets_issued: 0 }
+        Self { maintenance, ..Self::default() }
     }
 
     pub fn stored(&self) -> BTreeMap<String, Maintenance> {
@@ -139,10 +153,12 @@ impl Admissions {
         Some(format!("GPU {index} is cordoned, until `mps-shim gpu uncordon {index}`"))
     }
 
-    pub fn register(&mut self, shim: ShimId, group: usize, name: TenantName, cell: Option<String>) {
+    pub fn register(&mut self, shim: ShimId, group: usize, tenant: Applicant, turn: &Turn) {
+        let (ticket, earlier_ticket, arrival) = Default::default();
         let request =
-            Request { group, name, cell, phase: Phase::Idle, ticket: None, arrival: None };
+            Request { group, tenant, phase: Phase::Idle, ticket, earlier_ticket, arrival };
         self.requests.insert(shim, request);
+        self.hand_back(shim, &turn.groups);
     }
 
     pub fn unregister(&mut self, shim: ShimId) {
@@ -154,10 +170,12 @@ impl Admissions {
         let Some(request) = self.requests.get_mut(&shim) else { return };
         request.phase = Phase::Waiting { told: None };
         self.tickets_issued += 1;
-        request.ticket.get_or_insert(Ticket { number: self.tickets_issued, is_queued: false });
-        let group = &turn.groups[request.group];
-        (request.arrival)
-            .get_or_insert_with(|| (turn.now, picks::claim(&mut self.picks, group, turn.now)));
+        let number = request.earlier_ticket.take().unwrap_or(self.tickets_issued);
+        request.ticket.get_or_insert(Ticket { number, issued: turn.now, is_queued: false });
+        let (group, share) = (&turn.groups[request.group], request.tenant.share);
+        (request.arrival).get_or_insert_with(|| {
+            (turn.now, picks::claim(&mut self.picks, group, share, turn.now))
+        });
     }
 
     /// Its workload runs, in the cell with this directory.
@@ -169,10 +187,14 @@ impl Admissions {
             Phase::Stopping(_) => {}
             // It started before this daemon did.
             Phase::Idle | Phase::Waiting { .. } => {
-                let asked = request.cell.as_deref().and_then(|cell| cell_name(cell).ok());
-                let isolated =
-                    [&request.name.to_string(), &request.name.name].map(|it| isolation_cell(it));
-                let mut cells = asked.into_iter().chain(isolated);
+                let Applicant { name, cell, share, .. } = &request.tenant;
+                // It has its memory already, whether or not that fits.
+                if let Some(bytes) = share.budget_bytes {
+                    self.reservations.insert(shim, Reservation { group: request.group, bytes });
+                }
+                let asked = cell.as_deref().and_then(|cell| cell_name(cell).ok());
+                let isolated = [&name.to_string(), &name.name].map(|it| isolation_cell(it));
+                let mut cells = asked.into_iter().chain(isolated).chain([PRIORITY_CELL.into()]);
                 let cell = cells.find(|cell| Some(cell_directory(cell)) == directory);
                 let place = Place { group: request.group, cell };
                 request.phase = Phase::Leased(Lease { place, since: Time::ZERO });
@@ -186,12 +208,31 @@ impl Admissions {
     }
 
     pub fn why_waiting(&self, shim: ShimId) -> Option<String> {
-        match &self.requests.get(&shim)?.phase {
-            Phase::Waiting {
-                told: Some(Admission::Wait { reason } | Admission::Cordoned { reason }),
-            } => Some(reason.clone()),
-            _ => None,
-        }
+        self.requests.get(&shim)?.why_waiting()
+    }
+
+    /// In the queue's order.
+    pub fn waiting(&self, group: usize, default_budget: Option<u64>, now: Time) -> Vec<Waiting> {
+        let describe = |request: &Request| {
+            let (ticket, Applicant { name, id, .. }) = (request.ticket?, &request.tenant);
+            let row = Waiting {
+                reason: request.why_waiting()?,
+                name: name.name.clone(),
+                project: name.project.clone(),
+                id: id.clone(),
+                budget_bytes: request.budget(default_budget),
+                waited_seconds: seconds(ticket.issued, now),
+            };
+            Some((ticket.number, row))
+        };
+        let here = self.requests.values().filter(|request| request.group == group);
+        here.filter_map(describe).collect::<BTreeMap<_, _>>().into_values().collect()
+    }
+
+    /// The sum of the shares of those that run on the group.
+    pub fn share_percent(&self, group: usize) -> f64 {
+        let running = self.requests.values().filter(|it| it.group == group && it.place().is_some());
+        running.filter_map(|it| it.tenant.share.share_percent).fold(0.0, |sum, share| sum + share)
     }
 
     /// Those where shims run, or wait for nothing but a server.
@@ -215,6 +256,7 @@ impl Admissions {
                 }
             }
         }
+        self.end_lapsed_reservations(conditions, turn);
         self.answer_the_waiting(conditions, turn);
     }
 
@@ -230,7 +272,7 @@ impl Admissions {
         let Some(request) = self.requests.get(&shim) else { return };
         let Some(leased) = request.place().filter(|&leased| leased != place) else { return };
         let is_elsewhere = leased.group != place.group;
-        let restriction = conditions.restriction(&request.name).filter(|it| {
+        let restriction = conditions.restriction(&request.tenant.name).filter(|it| {
             // An order applies from the next start, so it does not bind a lease from before it.
             let is_in_force = is_elsewhere || leased.cell.as_ref() == Some(&it.cell);
             let is_obeyed =
@@ -239,7 +281,7 @@ impl Admissions {
         });
         let cordon = self.why_cordoned(&conditions.groups()[place.group]).filter(|_| is_elsewhere);
         if let Some(order) = restriction.map(|it| it.reason).or(cordon) {
-            let (gpu, tenant) = (turn.gpu(place.group), request.name.to_string());
+            let (gpu, tenant) = (turn.gpu(place.group), request.tenant.name.to_string());
             warn!(gpu, tenant, "stopping a tenant whose client has gone where it was not admitted");
             let reason = format!(
                 "a client has joined a server that it was not admitted to, though {order}; leave \
@@ -260,6 +302,15 @@ impl Admissions {
 }
 
 impl Request {
+    fn why_waiting(&self) -> Option<String> {
+        match &self.phase {
+            Phase::Waiting {
+                told: Some(Admission::Wait { reason } | Admission::Cordoned { reason }),
+            } => Some(reason.clone()),
+            _ => None,
+        }
+    }
+
     fn place(&self) -> Option<&Place> {
         match &self.phase {
             Phase::Leased(Lease { place, .. }) | Phase::Stopping(place) => Some(place),

@@ -7,11 +7,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use mps_shim_protocol::host::{Admission, Directive, cell_name};
+use mps_shim_protocol::share::{Priority, Terms};
 use mps_shim_protocol::status::host::Restriction;
 
+use super::budgets::Delay;
 use super::{Admissions, Conditions, Lease, Offer, Phase, Request, Room};
 use crate::machine::event::Action;
-use crate::machine::facts::{Place, Restricted};
+use crate::machine::facts::{Figures, PRIORITY_CELL, Place, Restricted, ShimId};
 use crate::machine::turn::Turn;
 
 /// How many from the queue may be at their gates at once. The driver lets them in one by one anyway.
@@ -25,6 +27,7 @@ const IN_THE_QUEUE: &str = "it is in the queue of those that waited for this GPU
 pub struct Destination {
     pub place: Place,
     isolation: Option<Restricted>,
+    why_no_priority: Option<String>,
 }
 
 /// A place's offer, with the leases that count against it.
@@ -42,20 +45,23 @@ struct Entrance {
 
 impl Admissions {
     pub(super) fn answer_the_waiting(&mut self, conditions: &impl Conditions, turn: &mut Turn) {
-        let waiting = self.requests.iter().filter_map(|(&shim, request)| match request.phase {
-            Phase::Waiting { .. } => Some((request.ticket?.number, shim)),
-            _ => None,
-        });
-        let mut entrances = BTreeMap::<Place, Entrance>::new();
+        let waiting =
+            self.requests.iter().filter_map(|(&shim, it)| Some((it.waiting_ticket()?, shim)));
+        let (mut entrances, mut offerings) = (BTreeMap::<Place, Entrance>::new(), BTreeMap::new());
         for shim in waiting.collect::<BTreeMap<_, _>>().into_values() {
             let request = &self.requests[&shim];
             let is_queued = request.ticket.is_some_and(|ticket| ticket.is_queued);
-            let (answer, place) = match self.destination(request, conditions) {
-                Err(answer) => (answer, None),
+            let to = self.destination(request, conditions).map_err(Delay::Answer);
+            let to =
+                to.and_then(|to| self.reserve(shim, &mut offerings, conditions, turn).map(|()| to));
+            let (answer, place) = match to {
+                Err(Delay::Reading) => continue,
+                Err(Delay::Answer(answer)) => (answer, None),
                 Ok(to) => {
                     let entrance = (entrances.entry(to.place.clone()))
                         .or_insert_with(|| self.entrance(&to.place, conditions, turn));
-                    (entrance.answer(&to, is_queued, turn), Some(to.place))
+                    let terms = |turn: &Turn| self.terms(shim, &to, conditions, turn);
+                    (entrance.answer(&to, is_queued, terms, turn), Some(to.place))
                 }
             };
             let Some(request) = self.requests.get_mut(&shim) else { continue };
@@ -71,9 +77,9 @@ impl Admissions {
         request: &Request,
         conditions: &impl Conditions,
     ) -> Result<Destination, Admission> {
-        let (group, restriction) = (request.group, conditions.restriction(&request.name));
+        let (group, restriction) = (request.group, conditions.restriction(&request.tenant.name));
         if let Some(Restricted { how: Restriction::Refused, reason, .. }) = restriction {
-            return Err(Admission::Refused { reason });
+            return Err(refused(reason));
         }
         if let Some(reason) = self.why_cordoned(&conditions.groups()[group]) {
             return Err(Admission::Cordoned { reason });
@@ -81,13 +87,45 @@ impl Admissions {
         if let Some(reason) = conditions.why_closed(group) {
             return Err(Admission::Wait { reason });
         }
-        let refuse =
-            |why| Admission::Refused { reason: format!("the cell's name is wrong; {why}") };
+        let refuse = |why| refused(format!("the cell's name is wrong; {why}"));
         let cell = match &restriction {
             Some(isolation) => Some(isolation.cell.clone()),
-            None => request.cell.as_deref().map(cell_name).transpose().map_err(refuse)?,
+            None => request.tenant.cell.as_deref().map(cell_name).transpose().map_err(refuse)?,
         };
-        Ok(Destination { place: Place { group, cell }, isolation: restriction })
+        let mut to = Destination {
+            place: Place { group, cell },
+            isolation: restriction,
+            why_no_priority: None,
+        };
+        if to.place.cell.is_none() && request.tenant.share.priority == Priority::High {
+            let own = Place { group, cell: Some(PRIORITY_CELL.into()) };
+            match conditions.offer(&own) {
+                Offer::Failed(why) => to.why_no_priority = Some(why),
+                Offer::Open(_) | Offer::Starting => to.place = own,
+            }
+        }
+        Ok(to)
+    }
+
+    fn terms(
+        &self,
+        shim: ShimId,
+        to: &Destination,
+        conditions: &impl Conditions,
+        turn: &Turn,
+    ) -> Terms {
+        let gpus: Vec<_> = turn.groups[to.place.group].gpus().cloned().collect();
+        let total = |gpu| match conditions.figures(gpu, turn.now) {
+            Figures::Known(card) => Some(card.total_bytes),
+            Figures::Unread | Figures::Unavailable => None,
+        };
+        Terms {
+            budget_bytes: self.reservations.get(&shim).map(|it| it.bytes),
+            total_bytes: gpus.iter().filter_map(total).max(),
+            gpus,
+            process_limit_bytes: turn.rules.limits.memory_limit.map(|size| size << 20),
+            why_no_priority: to.why_no_priority.clone(),
+        }
     }
 
     fn entrance(&self, place: &Place, conditions: &impl Conditions, turn: &mut Turn) -> Entrance {
@@ -118,8 +156,18 @@ impl Admissions {
     }
 }
 
+fn refused(reason: String) -> Admission {
+    Admission::Refused { reason, is_setting_wrong: false }
+}
+
 impl Entrance {
-    fn answer(&mut self, to: &Destination, is_queued: bool, turn: &mut Turn) -> Admission {
+    fn answer(
+        &mut self,
+        to: &Destination,
+        is_queued: bool,
+        terms: impl FnOnce(&Turn) -> Terms,
+        turn: &mut Turn,
+    ) -> Admission {
         let room = match (&self.offer, &to.place.cell) {
             (&Offer::Open(room), _) => room,
             (Offer::Starting, _) => {
@@ -135,7 +183,7 @@ impl Entrance {
                     None => (format!("the cell {cell:?}"), "leave out --cell to share a server"),
                 };
                 let reason = format!("{what} can have no server: {why}; {remedy}");
-                return Admission::Refused { reason };
+                return refused(reason);
             }
         };
         let is_crowded =
@@ -149,6 +197,7 @@ impl Entrance {
             directory: to.place.directory(),
             has_room: self.admit_one(room),
             isolation: to.isolation.as_ref().map(|it| it.reason.clone()),
+            terms: Some(terms(turn)),
         }
     }
 

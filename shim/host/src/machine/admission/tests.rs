@@ -1,6 +1,8 @@
 use mps_shim_protocol::operator::Picked;
+use mps_shim_protocol::share::Share;
 
 use super::*;
+use crate::machine::facts::CardMemory;
 use crate::machine::tests::{Clock, gpu, groups};
 
 /// Conditions that a test sets by hand.
@@ -47,10 +49,32 @@ impl Conditions for Set {
         true
     }
 
-    fn free_bytes(&self, of: &Gpu) -> u64 {
-        (0..3)
+    fn figures(&self, of: &Gpu, now: Time) -> Figures {
+        let free = (0..3)
             .find(|&index| gpu(index) == *of)
-            .map_or(0, |it| self.free_gibibytes[it as usize] << 30)
+            .map_or(0, |it| self.free_gibibytes[it as usize] << 30);
+        let (total_bytes, usable_bytes, uses) = (80 << 30, 80 << 30, BTreeMap::new());
+        let used_bytes = total_bytes - free;
+        Figures::Known(CardMemory {
+            total_bytes,
+            usable_bytes,
+            used_bytes,
+            uses,
+            read_at: now,
+            is_fresh: true,
+        })
+    }
+
+    fn has_memory(&self, _: ShimId) -> bool {
+        false
+    }
+
+    fn holds_of(&self, _: ShimId) -> Holds {
+        Holds::None
+    }
+
+    fn shims_not_bounded_by_a_cap(&self) -> BTreeSet<ShimId> {
+        BTreeSet::new()
     }
 
     fn tenant_count(&self, _: usize) -> usize {
@@ -74,7 +98,9 @@ impl Bench {
 
     fn ask(&mut self, shim: u64) -> Vec<Action> {
         let name = TenantName { name: "web".into(), project: None };
-        self.admission.register(ShimId(shim), 0, name, None);
+        let (id, cell, share, instance, pid, started, knows_budgets) = Default::default();
+        let tenant = Applicant { name, id, cell, share, instance, pid, started, knows_budgets };
+        self.clock.turn(|turn| self.admission.register(ShimId(shim), 0, tenant, turn));
         self.clock.turn(|turn| self.admission.ask(ShimId(shim), turn));
         self.settle()
     }
@@ -93,7 +119,17 @@ impl Bench {
     }
 
     fn pick(&mut self) -> Picked {
-        self.admission.pick(&[0, 1, 2].map(|index| vec![gpu(index)]), &self.set, self.clock.now)
+        self.pick_for(Share::default())
+    }
+
+    fn pick_for(&mut self, share: Share) -> Picked {
+        self.admission.pick(
+            &[0, 1, 2].map(|index| vec![gpu(index)]),
+            share,
+            None,
+            &self.set,
+            self.clock.now,
+        )
     }
 }
 
@@ -142,8 +178,11 @@ fn one_that_makes_no_context_holds_up_the_queue_only_for_its_turn() {
 fn with_no_queue_a_newcomer_finds_out_for_itself_that_a_server_is_full() {
     let mut bench = Bench::new();
     bench.set.slots = 0;
-    let answer = Admission::Granted { directory: None, has_room: false, isolation: None };
-    assert_eq!(bench.ask(1), [Action::Tell(ShimId(1), Directive::Admission(answer))]);
+    let told = bench.ask(1);
+    assert!(matches!(
+        told[..],
+        [Action::Tell(_, Directive::Admission(Admission::Granted { has_room: false, .. }))]
+    ));
 }
 
 #[test]
@@ -200,4 +239,18 @@ fn a_cordoned_gpu_is_not_picked() {
     bench.admission.close(&bench.set.groups[1], Maintenance::Evacuation);
     let states = "GPU-a0 is cordoned, GPU-a1 is evacuating, GPU-a2 is evacuating";
     assert_eq!(bench.pick(), Picked::NoneOpen(states.into()));
+}
+
+#[test]
+fn a_pick_goes_where_its_budget_fits_and_then_where_shares_are_fewest() {
+    let mut bench = Bench::new();
+    bench.set.free_gibibytes = [80, 45, 10];
+    let budget = Share { budget_bytes: Some(40 << 30), ..Share::default() };
+    assert_eq!([(); 3].map(|()| bench.pick_for(budget)), [0, 1, 0].map(Picked::Leased));
+
+    let mut bench = Bench::new();
+    bench.set.free_gibibytes = [80, 30, 10];
+    let half =
+        Share { budget_bytes: Some(12 << 30), share_percent: Some(50.0), ..Share::default() };
+    assert_eq!([(); 3].map(|()| bench.pick_for(half)), [0, 1, 0].map(Picked::Leased));
 }

@@ -2,6 +2,7 @@
 //!
 //! Each card is read by itself, so that one that is lost or hangs takes nothing from the others.
 
+mod memory;
 #[cfg(test)]
 mod tests;
 
@@ -9,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use mps_shim_mps::gpus::LostCard;
+use mps_shim_mps::limits::CONTEXT_BYTES;
 use mps_shim_mps::usage::{ReadError, Usage};
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::status::daemon::State;
@@ -27,7 +29,6 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 const INTERVAL_WHILE_EVACUATING: Duration = Duration::from_millis(500);
 /// A little more than was measured, on an H100 and an H200.
 const SERVER_BYTES: u64 = 128 << 20;
-const CONTEXT_BYTES: u64 = 640 << 20;
 
 #[derive(Default)]
 pub struct Capacity {
@@ -43,6 +44,9 @@ struct Account {
     alias: String,
     /// The latest result, and when it was asked for.
     reading: Option<(Result<Usage, ReadError>, Time)>,
+    answered_at: Time,
+    /// As of the last read that told it.
+    total_bytes: Option<u64>,
     /// As of the last read that told anything. A card that stops answering is not mended by that.
     breakdown: Option<Breakdown>,
     reader: Reader,
@@ -76,6 +80,8 @@ impl Capacity {
                 group: index,
                 alias: card.alias(),
                 reading: None,
+                answered_at: Time::ZERO,
+                total_bytes: None,
                 breakdown: None,
                 reader: Reader::Idle,
                 next_read: Time::ZERO,
@@ -94,6 +100,9 @@ impl Capacity {
         let Reader::Reading { since } = account.reader else { return };
         let before = account.trouble();
         account.breakdown = account.breakdown_after(&usage);
+        account.total_bytes =
+            usage.as_ref().ok().and_then(|it| it.total_bytes).or(account.total_bytes);
+        account.answered_at = turn.now;
         (account.reading, account.reader) = (Some((usage, since)), Reader::Idle);
         account.next_read = account.next_read.max(turn.now + SHORTEST_INTERVAL);
         match account.trouble() {

@@ -8,7 +8,7 @@ use strum::IntoEnumIterator;
 
 use super::succession::Reason;
 use super::{Server, Servers, Stage, log};
-use crate::machine::facts::{Place, ServerId, Time};
+use crate::machine::facts::{PRIORITY_CELL, Place, ServerId, Time};
 use crate::machine::stored::StoredServer;
 use crate::options::{OnWedge, Rules};
 
@@ -152,9 +152,12 @@ impl Servers {
         Reason::iter().map(|reason| (reason.to_string(), count(reason))).collect()
     }
 
-    /// Since when several of the group's servers have had tenants.
+    /// Since when several of the group's servers have had tenants. That of high priority is meant
+    /// to take turns with the others, so it does not count.
     pub fn split_since(&self, group: usize) -> Option<Time> {
-        let mut busy: Vec<_> = self.of_group(group).filter_map(|(_, it)| it.busy_since).collect();
+        let ordinary =
+            self.of_group(group).filter(|(_, it)| it.place.cell.as_deref() != Some(PRIORITY_CELL));
+        let mut busy: Vec<_> = ordinary.filter_map(|(_, it)| it.busy_since).collect();
         busy.sort();
         busy.get(1).copied()
     }

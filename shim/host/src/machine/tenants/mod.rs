@@ -2,6 +2,7 @@
 
 mod client;
 mod holds;
+mod memory;
 mod ownership;
 mod sightings;
 mod stuck;
@@ -41,6 +42,8 @@ struct Tenant {
     /// Its shim, or else its first client.
     process: Identity,
     shim: Option<Shim>,
+    /// The most memory that a read of a card has found it to have.
+    peak_bytes: u64,
 }
 
 struct Shim {
@@ -48,6 +51,8 @@ struct Shim {
     request: Hello,
     /// When its connection closed.
     left: Option<Time>,
+    /// How long its heartbeats wait for the GPU.
+    wait_micros: Option<u64>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -94,6 +99,16 @@ impl Tenants {
 }
 
 impl Tenant {
+    /// Its container's id, or else what tells its first process from any other.
+    fn id(&self) -> String {
+        let instance = self.shim.as_ref().and_then(|it| it.request.instance.clone());
+        self.process.container.clone().or(instance).unwrap_or_else(|| self.process_id())
+    }
+
+    fn process_id(&self) -> String {
+        format!("{}-{}", self.process.pid, self.process.started.unwrap_or(0))
+    }
+
     fn connected_shim(&self) -> Option<&Shim> {
         self.shim.as_ref().filter(|shim| shim.left.is_none())
     }

@@ -6,7 +6,7 @@ use mps_shim_protocol::host::Hello;
 use super::client::Client;
 use super::{News, Shim, Tenant, Tenants};
 use crate::machine::facts::{
-    ClientId, Identity, ServerId, ShimId, TenantId, TenantName, tenant_name,
+    Applicant, ClientId, Identity, ServerId, ShimId, TenantId, TenantName, tenant_name,
 };
 use crate::machine::turn::Turn;
 
@@ -14,20 +14,31 @@ const MOST_CLIENTS_OF_A_SHIM: usize = 128;
 const SHORT_ID: usize = 12;
 
 impl Tenants {
-    /// Gives the tenant's name.
     pub fn register(
         &mut self,
         shim: ShimId,
         group: usize,
         process: Identity,
         request: Hello,
-    ) -> TenantName {
+    ) -> Applicant {
         let names = [&request.name, &process.container_name, &Some(request.host_name.clone())];
         let name = names.into_iter().flatten().find_map(|name| tenant_name(name));
         let name = name.or_else(|| short_id(&process)).unwrap_or_else(|| "unnamed".into());
         let name = TenantName { name, project: process.project.clone() };
-        let shim_state = Some(Shim { group, request, left: None });
-        let tenant = Tenant { name: name.clone(), process, shim: shim_state };
+        let (cell, share, instance) =
+            (request.cell.clone(), request.share, request.instance.clone());
+        let shim_state = Some(Shim { group, request, left: None, wait_micros: None });
+        let tenant = Tenant { name: name.clone(), process, shim: shim_state, peak_bytes: 0 };
+        let applicant = Applicant {
+            name,
+            id: tenant.id(),
+            cell,
+            share,
+            knows_budgets: instance.is_some(),
+            instance: instance.unwrap_or_else(|| tenant.process_id()),
+            pid: tenant.process.pid,
+            started: tenant.process.started,
+        };
         self.tenants.insert(TenantId::WithShim(shim), tenant);
 
         // After a restart of the daemon, its clients are known before it is.
@@ -38,7 +49,15 @@ impl Tenants {
         for (id, shim) in moves.collect::<Vec<_>>() {
             self.assign(id, TenantId::WithShim(shim));
         }
-        name
+        applicant
+    }
+
+    pub fn note_wait(&mut self, shim: ShimId, micros: u64) {
+        let tenant = self.tenants.get_mut(&TenantId::WithShim(shim));
+        tenant
+            .and_then(|it| it.shim.as_mut())
+            .into_iter()
+            .for_each(|it| it.wait_micros = Some(micros));
     }
 
     pub fn unregister(&mut self, shim: ShimId, turn: &Turn) {
@@ -119,7 +138,7 @@ impl Tenants {
         if let Some((&known, _)) = self.tenants.iter().find(|(_, tenant)| is_same(tenant)) {
             return known;
         }
-        let tenant = Tenant { name, process: process.clone(), shim: None };
+        let tenant = Tenant { name, process: process.clone(), shim: None, peak_bytes: 0 };
         self.tenants.insert(TenantId::Bare(id), tenant);
         TenantId::Bare(id)
     }

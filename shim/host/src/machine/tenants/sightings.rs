@@ -1,9 +1,8 @@
 //! Follows clients through what their servers show, and through what befalls those servers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::process::ExitStatus;
 
-use mps_shim_mps::usage::Usage;
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::Directive;
 
@@ -148,18 +147,6 @@ impl Tenants {
         let survivors = self.clients_on_mut(server).filter(|it| pids.contains(&it.identity.pid));
         for client in survivors.filter(|client| client.is_attached()) {
             client.poisoned.take_if(|time| *time < asked);
-        }
-    }
-
-    pub fn note_memory(&mut self, usage: &Usage) {
-        let figures: BTreeMap<_, _> =
-            usage.users.iter().filter_map(|it| Some((it.pid, it.bytes?))).collect();
-        for client in self.clients.values_mut().filter(|it| it.is_attached() && it.identity.pid > 0)
-        {
-            // One that is missing may be dying, and its memory is then still there.
-            if let Some(&bytes) = figures.get(&client.identity.pid) {
-                client.memory_bytes.insert(usage.gpu.clone(), bytes);
-            }
         }
     }
 

@@ -210,7 +210,15 @@ impl Tenant {
     fn row(&self, id: TenantId, cell: Option<String>) -> Row {
         let request = self.connected_shim().map(|shim| &shim.request);
         let tenant = host::Tenant {
+            id: self.id(),
             name: self.name.name.clone(),
+            peak_memory_bytes: self.peak_bytes,
+            priority: request.map(|it| it.share.priority).unwrap_or_default(),
+            share_percent: request.and_then(|it| it.share.share_percent),
+            wait_seconds: self
+                .connected_shim()
+                .and_then(|it| it.wait_micros)
+                .map(|it| it as f64 / 1e6),
             project: self.name.project.clone(),
             container: self.process.container.clone(),
             cell,

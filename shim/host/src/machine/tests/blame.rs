@@ -147,7 +147,7 @@ fn a_refusal_outlives_the_daemon_and_ends_with_a_release() {
     let mut world = World::new("--on-culprit refuse");
     let refusal = third_start(&mut world, 1000);
     assert!(
-        matches!(&refusal, Admission::Refused { reason } if reason.contains("tenant release looper"))
+        matches!(&refusal, Admission::Refused { reason, .. } if reason.contains("tenant release looper"))
     );
     world.restart();
     assert_eq!(start(&mut world), refusal);

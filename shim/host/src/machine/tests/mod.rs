@@ -2,6 +2,7 @@
 //! has tests of its own, which share the set-up here.
 
 mod blame;
+mod budgets;
 mod examples;
 mod play;
 mod properties;

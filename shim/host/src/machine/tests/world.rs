@@ -43,6 +43,8 @@ pub struct World {
     pub followed: BTreeMap<ClientId, i32>,
     /// The pids whose descriptors a keeper has. Here it goes by its client's pid.
     pub kept: BTreeMap<i32, Vec<ServerId>>,
+    /// What each pid has allocated. That stays taken until it has been released.
+    pub memory: BTreeMap<i32, u64>,
     pub is_exclusive: bool,
     pub lost_cards: BTreeSet<Gpu>,
     pub open_cards: BTreeSet<Gpu>,
@@ -71,6 +73,7 @@ impl World {
             released,
             followed,
             kept: BTreeMap::new(),
+            memory: BTreeMap::new(),
             is_exclusive: false,
             lost_cards,
             open_cards,
@@ -206,6 +209,7 @@ impl World {
             Action::Exit(Err(_))
             | Action::SetLimits(_)
             | Action::Watch { .. }
+            | Action::FollowShim { .. }
             | Action::Examine(_)
             | Action::Evict(_)
             | Action::AnnounceReady => None,
@@ -216,15 +220,23 @@ impl World {
         let mut users = Vec::new();
         for Server { place, clients, .. } in self.servers.values() {
             let here = clients.iter().filter(|(_, at)| gpu(GROUPS[place.group][**at]) == *of);
-            let (program, bytes) = (String::new, None);
             users.extend(here.map(|(&pid, _)| User {
                 pid,
-                program: program(),
-                bytes,
+                program: String::new(),
+                bytes: self.memory.get(&pid).copied(),
                 is_server: false,
             }));
         }
-        Usage { is_exclusive: self.is_exclusive, users, ..empty_card(of) }
+        let used_bytes = Some(if *of == gpu(0) { self.used_bytes() } else { 0 });
+        Usage { is_exclusive: self.is_exclusive, used_bytes, users, ..empty_card(of) }
+    }
+
+    /// Of GPU 0, the only one on which tests allocate.
+    pub fn used_bytes(&self) -> u64 {
+        let is_mapped = |pid: &i32| {
+            self.server_of(*pid).is_some() || self.followed.values().any(|it| it == pid)
+        };
+        self.memory.iter().filter(|(pid, _)| is_mapped(pid)).map(|(_, bytes)| bytes).sum()
     }
 
     fn end_server(&mut self, id: ServerId) -> Option<Event> {
@@ -334,7 +346,7 @@ impl World {
     /// The daemon is killed, and another adopts its servers.
     pub fn restart(&mut self) {
         let stored = serde_json::to_string(&self.machine.stored()).unwrap();
-        let Stored { ledger, mut servers } = serde_json::from_str(&stored).unwrap();
+        let Stored { ledger, mut servers, claims } = serde_json::from_str(&stored).unwrap();
         let adopt = |(&id, server): (&ServerId, &Server)| {
             Event::Adopted(Adopted {
                 id,
@@ -349,6 +361,6 @@ impl World {
         self.restarts += 1;
         self.machine = machine(self.rules, ledger, self.restarts * 10_000, self.now);
         (self.coming, self.followed, self.open_cards) = Default::default();
-        self.tell(adopted);
+        self.tell(adopted.into_iter().chain([Event::Inherited(claims)]));
     }
 }

@@ -1,0 +1,283 @@
+//! Reserves each tenant's memory before it starts, in the order in which tenants asked.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use mps_shim_protocol::Gpu;
+use mps_shim_protocol::host::Admission;
+use mps_shim_protocol::share::mebibytes;
+
+use super::{Admissions, Conditions, Phase, Request};
+use crate::machine::event::Action;
+use crate::machine::facts::{CardMemory, Figures, Group, Holds, ShimId, Time};
+use crate::machine::stored::Claim;
+use crate::machine::turn::Turn;
+
+/// A shim that waits looks for a new daemon at least every 2 s, and one that runs every 5 s.
+const TIME_TO_COME_BACK: Duration = Duration::from_secs(8);
+/// Between two reads of a card for whose memory a tenant waits.
+const READ_INTERVAL: Duration = Duration::from_millis(200);
+/// A read of the card that takes longer than this is given as a reason to wait.
+const SLOW_READ: Duration = Duration::from_millis(700);
+
+/// It lasts while its shim is registered, and then until the last of its clients has been released.
+pub struct Reservation {
+    pub group: usize,
+    pub bytes: u64,
+}
+
+/// A reservation, or a place in the queue, of a shim that has not come back since the last daemon.
+pub struct Inherited {
+    claim: Claim,
+    /// The number of its ticket, if it was waiting.
+    ticket: u64,
+    /// A reservation whose shim can be watched lasts as long as that does, since it may be paused.
+    expires: Option<Time>,
+}
+
+/// What the tenants with budgets may still have of one group, while those that wait are answered.
+pub struct Offering {
+    /// `None` until each card has fresh figures.
+    available_bytes: Option<u64>,
+    usable_bytes: u64,
+    /// One that came earlier is waiting, so everyone behind it must too.
+    is_blocked: bool,
+}
+
+/// Why a tenant has no reservation yet.
+pub enum Delay {
+    Answer(Admission),
+    /// The cards are being read, which is usually over before it is worth a word.
+    Reading,
+}
+
+impl Admissions {
+    pub fn inherit(&mut self, claims: Vec<Claim>, turn: &mut Turn) {
+        for claim in claims {
+            self.tickets_issued += 1;
+            let can_be_watched = claim.pid > 0 && claim.started.is_some();
+            if can_be_watched {
+                turn.act(Action::FollowShim { pid: claim.pid, started: claim.started });
+            }
+            let expires =
+                (!can_be_watched || claim.is_waiting).then(|| turn.now + TIME_TO_COME_BACK);
+            self.inherited.push(Inherited { claim, ticket: self.tickets_issued, expires });
+        }
+    }
+
+    pub fn awaits_shim(&self, pid: i32) -> bool {
+        self.inherited.iter().any(|it| it.claim.pid == pid)
+    }
+
+    pub fn shim_ended(&mut self, pid: i32) {
+        self.inherited.retain(|it| it.claim.pid != pid);
+    }
+
+    /// Gives a shim that has just registered what the last daemon had promised it.
+    pub(super) fn hand_back(&mut self, shim: ShimId, groups: &[Group]) {
+        let Some(request) = self.requests.get_mut(&shim) else { return };
+        let gpu = groups[request.group].uuid();
+        let is_its =
+            |it: &mut Inherited| it.claim.shim == request.tenant.instance && it.claim.gpu == gpu;
+        for Inherited { claim, ticket, .. } in self.inherited.extract_if(.., is_its) {
+            if claim.is_waiting {
+                request.earlier_ticket = Some(ticket);
+            } else {
+                self.reservations
+                    .insert(shim, Reservation { group: request.group, bytes: claim.bytes });
+            }
+        }
+    }
+
+    /// For the next daemon: the reservations, and then the queue in its order.
+    pub fn claims(&self, groups: &[Group], default_budget: Option<u64>) -> Vec<Claim> {
+        let inherited = self.inherited.iter().map(|it| (it.ticket, it.claim.clone()));
+        let own = self.requests.iter().filter_map(|(shim, request)| {
+            let (ticket, bytes) = match self.reservations.get(shim) {
+                Some(reservation) => (None, reservation.bytes),
+                None => (Some(request.waiting_ticket()?), request.budget(default_budget)?),
+            };
+            let claim = Claim {
+                gpu: groups[request.group].uuid().into(),
+                shim: request.tenant.instance.clone(),
+                pid: request.tenant.pid,
+                started: request.tenant.started,
+                bytes,
+                is_waiting: ticket.is_some(),
+            };
+            Some((ticket.unwrap_or(0), claim))
+        });
+        let mut claims: Vec<_> = inherited.chain(own).collect();
+        claims.sort_by_key(|(ticket, claim)| (claim.is_waiting, *ticket));
+        claims.into_iter().map(|(_, claim)| claim).collect()
+    }
+
+    pub(super) fn end_lapsed_reservations(
+        &mut self,
+        conditions: &impl Conditions,
+        turn: &mut Turn,
+    ) {
+        let requests = &self.requests;
+        self.reservations
+            .retain(|shim, _| requests.contains_key(shim) || conditions.has_memory(*shim));
+        self.inherited.retain(|it| it.expires.is_none_or(|time| turn.now < time));
+        self.inherited.iter().filter_map(|it| it.expires).for_each(|time| turn.wake_at(time));
+    }
+
+    pub fn budget_of(&self, shim: ShimId, default_budget: Option<u64>) -> Option<u64> {
+        let wanted = || {
+            let request = self.requests.get(&shim)?;
+            request.budget(default_budget.filter(|_| request.waiting_ticket().is_some()))
+        };
+        self.reservations.get(&shim).map(|it| it.bytes).or_else(wanted)
+    }
+
+    /// On each GPU of the group.
+    pub fn reserved_bytes(&self, group: usize, groups: &[Group]) -> u64 {
+        let own = self.reservations.values().filter(|it| it.group == group).map(|it| it.bytes);
+        let inherited = self.inherited.iter().map(|it| &it.claim);
+        let inherited = inherited.filter(|it| !it.is_waiting && it.gpu == groups[group].uuid());
+        own.chain(inherited.map(|it| it.bytes)).fold(0, u64::saturating_add)
+    }
+
+    /// What another budget could have of one card. A tenant counts with its budget, or with its use
+    /// if that is more, and all else on the card counts with its use.
+    pub fn available_bytes(&self, group: usize, card: &CardMemory, groups: &[Group]) -> u64 {
+        let within_budgets = card.uses.iter().filter_map(|(shim, used)| {
+            let budget = self.reservations.get(shim).filter(|it| it.group == group)?.bytes;
+            Some((used.live_bytes() + used.held_bytes).min(budget))
+        });
+        let beyond_budgets = card.used_bytes.saturating_sub(within_budgets.sum());
+        card.usable_bytes
+            .saturating_sub(self.reserved_bytes(group, groups).saturating_add(beyond_budgets))
+    }
+
+    /// The budgets of those that wait for the group.
+    pub(super) fn queued_bytes(&self, group: usize, default_budget: Option<u64>) -> u64 {
+        let waiting = self.without_reservation().filter(|it| it.group == group);
+        waiting.filter_map(|request| request.budget(default_budget)).fold(0, u64::saturating_add)
+    }
+
+    fn without_reservation(&self) -> impl Iterator<Item = &Request> {
+        let waiting =
+            self.requests.iter().filter(|(_, it)| matches!(it.phase, Phase::Waiting { .. }));
+        waiting.filter(|(shim, _)| !self.reservations.contains_key(shim)).map(|(_, it)| it)
+    }
+
+    /// The groups whose cards should be read more often than usual, each with the interval.
+    pub fn read_intervals(
+        &self,
+        conditions: &impl Conditions,
+        turn: &Turn,
+    ) -> Vec<(usize, Duration)> {
+        let waits_for_memory = |it: &&Request| {
+            it.budget(turn.rules.default_budget).is_some()
+                && self.cordon(&turn.groups[it.group]).is_none()
+        };
+        let waiting = self.without_reservation().filter(waits_for_memory);
+        let mut intervals: Vec<_> = waiting.map(|it| (it.group, READ_INTERVAL)).collect();
+        intervals.extend(self.intervals_for_overruns(conditions));
+        intervals.sort();
+        intervals.dedup_by_key(|(group, _)| *group);
+        intervals
+    }
+
+    /// Makes sure that a waiting shim has its reservation, if it has a budget.
+    pub(super) fn reserve(
+        &mut self,
+        shim: ShimId,
+        offerings: &mut BTreeMap<usize, Offering>,
+        conditions: &impl Conditions,
+        turn: &mut Turn,
+    ) -> Result<(), Delay> {
+        let request = &self.requests[&shim];
+        let reserved = self.reservations.get(&shim).map(|it| it.bytes);
+        let Some(bytes) = reserved.or(request.budget(turn.rules.default_budget)) else {
+            return Ok(());
+        };
+        let (group, budget) = (request.group, mebibytes(bytes));
+        let gpu = turn.groups[group].cards[0].alias();
+        let wait = |what: &str| {
+            let reason = format!("it waits for its budget of {budget} on GPU {gpu}, {what}");
+            Err(Delay::Answer(Admission::Cordoned { reason }))
+        };
+        let offering =
+            offerings.entry(group).or_insert_with(|| self.offering(group, conditions, turn.now));
+        if reserved.is_none() && bytes > offering.usable_bytes {
+            let most = mebibytes(offering.usable_bytes);
+            let reason = format!(
+                "a budget of {budget} can never fit on GPU {gpu}, which has at most {most} for \
+                 tenants; lower --gpu-memory, or use a larger GPU"
+            );
+            return Err(Delay::Answer(Admission::Refused { reason, is_setting_wrong: true }));
+        }
+        match conditions.holds_of(shim) {
+            Holds::None => {}
+            // That hold has no end, so the tenant lets others pass.
+            Holds::Stuck => return wait("part of which is held for a stuck client of its own"),
+            Holds::Passing => {
+                offering.is_blocked |= reserved.is_none();
+                return wait("part of which is still held for its last run");
+            }
+        }
+        if reserved.is_some() {
+            return Ok(());
+        }
+        let is_ahead = |it: &Inherited| {
+            it.claim.is_waiting
+                && it.claim.gpu == turn.gpu(group)
+                && Some(it.ticket) < request.waiting_ticket()
+        };
+        if std::mem::replace(&mut offering.is_blocked, true) || self.inherited.iter().any(is_ahead)
+        {
+            return wait("behind tenants that came earlier");
+        }
+        let Some(available) = offering.available_bytes else {
+            let slow_at = request.ticket.map_or(turn.now, |it| it.issued) + SLOW_READ;
+            turn.wake_at(slow_at);
+            let is_slow =
+                turn.now >= slow_at && matches!(request.phase, Phase::Waiting { told: None });
+            let reason = format!("GPU {gpu} is slow to tell how much of its memory is free");
+            return Err(if is_slow {
+                Delay::Answer(Admission::Wait { reason })
+            } else {
+                Delay::Reading
+            });
+        };
+        if bytes > available {
+            return wait("until other tenants leave that much free");
+        }
+        (offering.available_bytes, offering.is_blocked) = (Some(available - bytes), false);
+        self.reservations.insert(shim, Reservation { group, bytes });
+        Ok(())
+    }
+
+    /// Cards that give no figures set no bound.
+    fn offering(&self, group: usize, conditions: &impl Conditions, now: Time) -> Offering {
+        let mut offering =
+            Offering { available_bytes: Some(u64::MAX), usable_bytes: u64::MAX, is_blocked: false };
+        let figures = |gpu: &Gpu| conditions.figures(gpu, now);
+        for figures in conditions.groups()[group].gpus().map(figures) {
+            let available = match figures {
+                Figures::Unread => None,
+                Figures::Unavailable => continue,
+                Figures::Known(card) => {
+                    offering.usable_bytes = offering.usable_bytes.min(card.usable_bytes);
+                    card.is_fresh.then(|| self.available_bytes(group, &card, conditions.groups()))
+                }
+            };
+            offering.available_bytes = offering.available_bytes.min(available);
+        }
+        offering
+    }
+}
+
+impl Request {
+    pub(super) fn budget(&self, default_budget: Option<u64>) -> Option<u64> {
+        self.tenant.share.budget_bytes.or(default_budget)
+    }
+
+    pub(super) fn waiting_ticket(&self) -> Option<u64> {
+        self.ticket.filter(|_| matches!(self.phase, Phase::Waiting { .. })).map(|it| it.number)
+    }
+}
