@@ -36,11 +36,16 @@ impl Dockerd {
 
     /// For a container that has no stop timeout of its own. `None` stands for Docker's 10 s.
     pub fn default_stop_seconds(&self) -> Option<i64> {
-        const NAME: &str = "default-stop-timeout";
-        let in_file = || {
+        self.setting("default-stop-timeout")?.parse().ok()
+    }
+
+    /// From its options, or else from its file.
+    pub fn setting(&self, name: &str) -> Option<String> {
+        self.option(name).map(Into::into).or_else(|| {
             let text = fs::read_to_string(self.config_file()).ok()?;
-            serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')).ok()?[NAME].as_i64()
-        };
-        self.option(NAME).and_then(|text| text.parse().ok()).or_else(in_file)
+            let settings: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
+            let value = settings.get(name)?;
+            Some(value.as_str().map_or_else(|| value.to_string(), Into::into))
+        })
     }
 }

@@ -129,6 +129,16 @@ fn all_is_met_where_only_one_gpu_is_served_but_a_named_one_is_not_replaced() {
 }
 
 #[test]
+fn a_container_with_a_pipe_directory_of_its_own_gets_that_gpu() {
+    needs_simulator!();
+    let bundle = Bundle::new();
+    let mut before = bundle.docker_29(&[0], count(1), &["CUDA_MPS_PIPE_DIRECTORY=/run/mps"]);
+    let pipes = json!({ "source": bundle.file(&bundle.0.uuids()[1]), "destination": "/run/mps" });
+    before["mounts"].as_array_mut().unwrap().push(pipes);
+    bundle.assert_has_only_card(&before, 1);
+}
+
+#[test]
 fn two_gpus_come_from_a_group_or_are_refused() {
     needs_simulator!();
     let bundle = Bundle::new();
@@ -186,6 +196,8 @@ fn a_mig_instance_is_known_by_its_name_and_never_guessed() {
         assert_eq!(after["linux"]["devices"].as_array().unwrap().len(), 6, "{after}");
     }
     assert!(bundle.refusal(&with_instance(Value::Null, &[])).contains("which MIG instance"));
+    fs::remove_dir(bundle.file(&instances[0])).unwrap();
+    assert!(bundle.refusal(&bundle.docker_29(&[0], count(1), &[])).contains("which MIG instance"));
 }
 
 fn set_up_toolkit(bundle: &Bundle, settings: &str) {
@@ -221,6 +233,8 @@ fn a_container_without_the_compute_capability_is_put_under_mps_if_it_gets_cuda_a
     let after = bundle.edited(&monitor);
     assert!(source(&after, "/run/mps").is_some() && after["process"]["args"][1] == "run");
     assert_eq!(variable(&after, "NVIDIA_VISIBLE_DEVICES"), Some("all"));
+    let by_cdi = bundle.docker_29(&[0, 1], count(2), &["NVIDIA_DRIVER_CAPABILITIES=utility"]);
+    assert!(bundle.refusal(&by_cdi).contains("group them"));
     set_up_toolkit(&bundle, "mode = 'legacy'");
     assert_eq!(bundle.edited(&monitor), monitor);
 }

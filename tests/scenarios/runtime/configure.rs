@@ -170,17 +170,21 @@ fn containerd_has_the_runtime_in_force_beside_the_toolkit_s_drop_in() {
         let mut lines = new.lines();
         assert!(default.lines().all(|old| lines.any(|new| new == old)), "{new}");
 
-        etc.put("config.toml", "version = 2 # ours\nimports = ['conf.d/*.toml']\n");
+        let imports =
+            format!("imports = [{:?}, {:?}]", etc.file("conf.d/*.toml"), etc.file("extra/*.toml"));
+        etc.put("config.toml", &format!("version = 3\n{imports}"));
         let runc = format!(
             "[{CRI}.runtimes.runc]\nruntime_type = 'io.containerd.runc.v2'\noptions.SystemdCgroup = true"
         );
         etc.put("conf.d/99-nvidia.toml", &format!("version = 2\n{runc}"));
+        etc.assert_refused("containerd", "config.toml", "99-nvidia.toml");
+        etc.put("config.toml", &format!("version = 2 # ours\n{imports}"));
         if succeed(&mut etc.command("containerd --version")).contains("containerd/v2") {
             etc.write("containerd", "config.toml");
         } else {
             etc.assert_refused("containerd", "config.toml", "99-nvidia.toml");
             etc.assert_refused("containerd", "conf.d/50-ours.toml", "99-nvidia.toml");
-            etc.assert_refused("containerd", "conf.d/zz-ours.toml", "99-nvidia.toml");
+            etc.assert_refused("containerd", "extra/ours.toml", "99-nvidia.toml");
             etc.write("containerd", "conf.d/99-nvidia.toml");
         }
         let handler = etc.handler_in_force();

@@ -1,7 +1,7 @@
 //! Wires the shim and MPS into the spec of a container that has a GPU.
 
 use std::env::{self, consts::ARCH};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use mps_shim_console::values;
 use mps_shim_mps::DEFAULT_DIRECTORIES;
@@ -12,7 +12,7 @@ use super::gpu::Request;
 use super::host::Host;
 use super::platform;
 use super::spec::{self, ANNOTATION, Changes, Spec, text};
-use crate::environment::{Environment, PIPE_VARIABLE, SHIM};
+use crate::environment::{Environment, PIPE_DIRECTORY, PIPE_VARIABLE, SHIM};
 use crate::first_process::{self, PREFIX, is_shim};
 use crate::toolkit::Toolkit;
 use crate::{host_shm, note};
@@ -43,33 +43,29 @@ pub async fn wire(spec: &mut Spec, bundle: &Path, id: &str, host: &Host) -> Resu
         return Ok(false);
     }
     let mut variables = platform::variables(spec, bundle, docker.as_ref(), &environment)?;
-    if environment.get("MPS_SHIM_MPS").is_none() {
-        // An older toolkit gives a monitor no CUDA, so the check would fail.
-        variables.push((
-            "MPS_SHIM_MPS",
-            if request.may_be_a_monitor { "off" } else { "require" }.into(),
-        ));
-    }
-    let (share, brings_pipes) = (environment.share()?, has_pipes(spec, &environment));
-    let granted = async {
-        if !brings_pipes {
-            variables.extend(
-                request
-                    .grant(spec, share, &host.directory, &toolkit)
-                    .await
-                    .map_err(crate::Error::from)?,
-            );
-        }
-        check_for_glibc(spec, bundle)
+    let (share, own_pipes) = (environment.share()?, own_pipes(spec, &environment));
+    let (may_lack_cuda, directory) = (request.may_lack_cuda(spec), &host.directory);
+    let granted = match &own_pipes {
+        Some(pipes) => Ok(request.follow(pipes, spec, directory, &toolkit)),
+        None => request.grant(spec, share, directory, &toolkit).await.map_err(crate::Error::from),
     };
-    match granted.await {
-        Err(error) if request.may_be_a_monitor => {
+    match granted.map_err(Error::from).and_then(|it| check_for_glibc(spec, bundle).map(|()| it)) {
+        Err(error) if may_lack_cuda => {
             note(format_args!("this container runs outside MPS: {error}"));
             return Ok(false);
         }
-        outcome => outcome?,
+        granted => variables.extend(granted?),
     }
-    if !brings_pipes && host_shm::is_wanted(&environment, platform::has_chosen_shm(spec))? {
+    if environment.get("MPS_SHIM_MPS").is_none() {
+        // With no CUDA the check would fail. With no pipe directory it is meant to.
+        let has_pipes =
+            own_pipes.is_some() || spec.mounted().any(|(_, path)| path == PIPE_DIRECTORY);
+        variables.push((
+            "MPS_SHIM_MPS",
+            if may_lack_cuda && has_pipes { "off" } else { "require" }.into(),
+        ));
+    }
+    if own_pipes.is_none() && host_shm::is_wanted(&environment, platform::has_chosen_shm(spec))? {
         spec.bind(Path::new("/dev/shm"), "/dev/shm", "rw");
     }
     spec.bind(&env::current_exe().map_err(crate::Error::Binary)?, SHIM, "ro");
@@ -114,11 +110,14 @@ fn check_for_glibc(spec: &Spec, bundle: &Path) -> Result<(), Error> {
     if has_only_musl { Err(Error::NoGlibc) } else { Ok(()) }
 }
 
-/// Whether the user or a cluster's plugin has mounted a pipe directory.
-fn has_pipes(spec: &Spec, environment: &Environment) -> bool {
-    let is_bound = |source: &str| source.starts_with('/');
-    spec.mounted().any(|(source, path)| match environment.get(PIPE_VARIABLE) {
-        Some(pipes) => is_bound(source) && Path::new(pipes).starts_with(path),
-        None => DEFAULT_DIRECTORIES.contains(&path),
-    })
+/// The host's path of a pipe directory that the user or a cluster's plugin has mounted.
+fn own_pipes(spec: &Spec, environment: &Environment) -> Option<PathBuf> {
+    let on_host = |(source, path): (&str, &str)| match environment.get(PIPE_VARIABLE) {
+        Some(pipes) if source.starts_with('/') => {
+            Some(Path::new(source).join(Path::new(pipes).strip_prefix(path).ok()?))
+        }
+        Some(_) => None,
+        None => DEFAULT_DIRECTORIES.contains(&path).then(|| source.into()),
+    };
+    spec.mounted().filter_map(on_host).last()
 }

@@ -27,7 +27,7 @@ pub struct Request {
     /// NVIDIA's runtime or hook is yet to add the GPU.
     is_by_toolkit: bool,
     /// It does not ask for `compute`, so it may only want to watch its GPUs.
-    pub may_be_a_monitor: bool,
+    may_be_a_monitor: bool,
 }
 
 impl Request {
@@ -69,6 +69,27 @@ impl Request {
         })
     }
 
+    /// An older toolkit gives such a container no CUDA.
+    pub fn may_lack_cuda(&self, spec: &Spec) -> bool {
+        self.may_be_a_monitor && spec.gpu_nodes().is_empty()
+    }
+
+    /// For a container that mounts a pipe directory itself. If it has named no GPU, it gets that one's.
+    pub fn follow(
+        &self,
+        pipes: &Path,
+        spec: &mut Spec,
+        directory: &Path,
+        toolkit: &Toolkit,
+    ) -> Variables {
+        let real = pipes.canonicalize().ok();
+        let choices = daemons::candidates(directory, &self.wanted).unwrap_or_default();
+        let own = choices.iter().find(|it| Some(&it.pipe_directory) == real.as_ref());
+        own.filter(|_| choices.len() > 1)
+            .map(|it| self.narrow(it, spec, directory, toolkit))
+            .unwrap_or_default()
+    }
+
     /// Gives the variables that go with the GPU.
     pub async fn grant(
         &self,
@@ -86,7 +107,7 @@ impl Request {
             Ok(choice) => choice,
             // Docker's restart policy does not cover a start that fails, as this one would at boot. So
             // the container starts with no pipe directory, and its shim leaves with 69.
-            Err(error) if error.may_pass() && !self.may_be_a_monitor => {
+            Err(error) if error.may_pass() => {
                 note(error);
                 variables.push(("MPS_SHIM_START_TIMEOUT", "1s".into()));
                 let is_unresolved = self.is_by_toolkit && self.wanted.count.is_some();
@@ -98,16 +119,30 @@ impl Request {
         // Read-only, so that the tenant cannot replace the sockets that its neighbours use.
         spec.bind(&choice.pipe_directory, PIPE_DIRECTORY, "ro");
         variables.extend(self.is_by_cuda.then(|| (CUDA_DEVICES, choice.for_cuda())));
-        // A monitor keeps all of its GPUs. Under MPS, CUDA sees only the chosen one.
-        if !self.may_be_a_monitor || self.wanted.count.is_some() {
-            let list = || (TOOLKIT_DEVICES, toolkit.device_list(&choice.for_toolkit()));
-            variables.extend(self.is_by_toolkit.then(list));
-            let numbers = node_numbers(directory);
-            let own: Option<BTreeSet<_>> =
-                choice.uuids.iter().map(|it| numbers.get(it).copied()).collect();
-            own.iter().for_each(|own| spec.set_gpu_nodes(own));
-        }
+        variables.extend(self.narrow(&choice, spec, directory, toolkit));
         Ok(variables)
+    }
+
+    /// Takes the other GPUs away.
+    fn narrow(
+        &self,
+        choice: &Choice,
+        spec: &mut Spec,
+        directory: &Path,
+        toolkit: &Toolkit,
+    ) -> Variables {
+        // A monitor keeps all of its GPUs. Under MPS, CUDA sees only the chosen one.
+        if self.may_be_a_monitor && self.wanted.count.is_none() {
+            return Vec::new();
+        }
+        let numbers = node_numbers(directory);
+        let own: Option<BTreeSet<_>> =
+            choice.uuids.iter().map(|it| numbers.get(it).copied()).collect();
+        own.iter().for_each(|own| spec.set_gpu_nodes(own));
+        Vec::from_iter(
+            self.is_by_toolkit
+                .then(|| (TOOLKIT_DEVICES, toolkit.device_list(&choice.for_toolkit()))),
+        )
     }
 
     fn choices(&self, spec: &Spec, directory: &Path) -> Result<Vec<Choice>, Error> {
@@ -116,7 +151,8 @@ impl Request {
         let is_mig = |choice: &Choice| choice.uuids.iter().any(|uuid| uuid.starts_with("MIG-"));
         // An instance's nodes can't be made here, so one can be picked only if all have come.
         let instances = choices.iter().filter(|it| is_mig(it)).count();
-        if !self.is_by_toolkit && choices.len() > 1 && spec.mig_instances() < instances {
+        let is_named = self.wanted.names.iter().any(|name| node_number(name).is_none());
+        if !self.is_by_toolkit && !is_named && spec.mig_instances() < instances {
             choices.retain(|choice| !is_mig(choice) && spec.mig_instances() == 0);
         }
         if choices.is_empty() { Err(Error::UnknownInstance) } else { Ok(choices) }

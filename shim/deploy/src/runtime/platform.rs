@@ -39,8 +39,11 @@ pub fn has_chosen_shm(spec: &Spec) -> bool {
             let (source, options) = (text(&mount["source"]), mount["options"].as_array());
             let size =
                 options.into_iter().flatten().map(text).find(|option| option.starts_with("size="));
-            // Docker keeps it there only if other containers may join it.
-            let is_shareable = source.ends_with("/mounts/shm");
+            // Docker keeps it there only if other containers may join it, which an engine can make the default.
+            let is_shareable = source.ends_with("/mounts/shm")
+                && Dockerd::find()
+                    .setting("default-ipc-mode")
+                    .is_none_or(|mode| mode != "shareable");
             size.is_none_or(|size| ["size=65536k", "size=67108864"].contains(&size))
                 && Path::new(source).ends_with("shm")
                 && !source.contains("kubernetes.io~")

@@ -54,11 +54,12 @@ pub fn edit(file: &Path, old: &str, link: &str, release: Release) -> Result<Edit
         Some(_) => PLUGINS[1],
     };
     own.set_if_missing(&[], "version", version.unwrap_or_default())?;
-    let program_at = ["runtimes", NAME, "options", "BinaryName"];
-    if let Some((document, program)) =
-        settings.find(&program_at).filter(|it| it.1.as_str() != Some(link))
+    for (keys, ours) in [(&["options", "BinaryName"][..], link), (&["runtime_type"], RUNTIME_TYPE)]
     {
-        return Err(names_another(&document.file, program.to_string().trim()));
+        let found = settings.find(&[&["runtimes", NAME], keys].concat());
+        if let Some((document, other)) = found.filter(|it| it.1.as_str() != Some(ours)) {
+            return Err(names_another(&document.file, other.to_string().trim()));
+        }
     }
 
     let runtime = |name| ["plugins", plugin, "containerd", "runtimes", name];
@@ -78,7 +79,7 @@ pub fn edit(file: &Path, old: &str, link: &str, release: Release) -> Result<Edit
     if own.get(&[&options[..], &[key]].concat()).and_then(Item::as_bool) != Some(uses_systemd) {
         own.set(&options, key, uses_systemd)?;
     }
-    Ok(Edit { text: own.text()?, obstacle: settings.obstacle(file) })
+    Ok(Edit { text: own.text()?, obstacle: settings.obstacle(file, plugin) })
 }
 
 fn version_of(document: &Document) -> Option<i64> {
@@ -131,13 +132,35 @@ struct Settings {
     version: Option<i64>,
     /// From containerd 2 the files' CRI tables are merged. Before that, the last one is all that counts.
     are_merged: bool,
+    /// Before 1.7, containerd looks for such a pattern's files from wherever it was started.
+    has_unreliable_imports: bool,
 }
 
 impl Settings {
-    /// `own` is the main file, or a drop-in below it.
+    /// `own` is the main file, or one that a main file in a usual place imports.
     fn around(own: &Document, text: &str, release: Release) -> Result<Self, String> {
-        let above = file::drop_in_directory(&own.file).map(|it| it.with_file_name("config.toml"));
-        let mut files = vec![above.filter(|it| it.exists()).unwrap_or(own.file.clone())];
+        let directory = path::absolute(&own.file).unwrap_or_default().with_file_name("");
+        let above = Some(directory.with_file_name("config.toml")).filter(|it| it.exists());
+        let mains = above.iter().map(PathBuf::as_path).chain([USUAL_FILE.as_ref()]);
+        let mut loaded = mains.filter_map(|main| Self::load(main, own, text, release).ok());
+        let is_drop_in = file::drop_in_directory(&own.file).is_some();
+        match loaded.find(|it| it.include(&own.file)) {
+            Some(settings) => Ok(settings),
+            None => Self::load(
+                above.as_ref().filter(|_| is_drop_in).unwrap_or(&own.file),
+                own,
+                text,
+                release,
+            ),
+        }
+    }
+
+    fn include(&self, file: &Path) -> bool {
+        self.documents.iter().any(|it| file::is_same(&it.file, file))
+    }
+
+    fn load(main: &Path, own: &Document, text: &str, release: Release) -> Result<Self, String> {
+        let mut files = vec![main.to_owned()];
         let mut documents = Vec::new();
         while let Some(next) = files.get(documents.len()).filter(|_| files.len() < MOST_FILES) {
             let is_own = file::is_same(next, &own.file);
@@ -158,7 +181,16 @@ impl Settings {
             documents.push(document);
         }
         let version = documents.first().and_then(version_of);
-        Ok(Self { documents, version, are_merged: version > Some(2) || release >= Some((2, 0)) })
+        let is_relative = |pattern: &&str| pattern.contains('*') && !pattern.starts_with('/');
+        let has_unreliable_imports = release.is_some_and(|it| it < (1, 7))
+            && version < Some(3)
+            && documents.iter().any(|it| it.strings(&["imports"]).iter().any(is_relative));
+        Ok(Self {
+            documents,
+            version,
+            has_unreliable_imports,
+            are_merged: version > Some(2) || release >= Some((2, 0)),
+        })
     }
 
     fn with_cri_table(&self) -> impl Iterator<Item = &Document> {
@@ -185,7 +217,12 @@ impl Settings {
         default.into_iter().chain(["runc"]).find_map(of).unwrap_or(false)
     }
 
-    fn obstacle(&self, own: &Path) -> Option<String> {
+    fn obstacle(&self, own: &Path, plugin: &str) -> Option<String> {
+        let other_plugin = PLUGINS.into_iter().find(|it| *it != plugin)?;
+        let rival = self
+            .documents
+            .iter()
+            .find(|it| it.get(&["plugins", other_plugin, "containerd"]).is_some());
         let is_cri = |name: &&str| *name == "cri" || PLUGINS.contains(name);
         let disabling =
             self.documents.iter().find(|it| it.strings(&["disabled_plugins"]).iter().any(is_cri));
@@ -198,7 +235,15 @@ impl Settings {
                 "{file:?} disables the CRI plugin, which alone has named runtimes; take it out of \
                  `disabled_plugins`, or if containerd only serves Docker, configure `docker`"
             ))
-        } else if !self.documents.iter().any(|it| file::is_same(&it.file, own)) {
+        } else if let Some(Document { file, .. }) = rival {
+            Some(format!(
+                "{file:?} has runtimes under {other_plugin:?}, and containerd would drop either those \
+                 or this file's; name that file with --file, or give all files and tables one version"
+            ))
+        } else if self.has_unreliable_imports && !file::is_same(&self.documents.first()?.file, own)
+        {
+            Some("containerd 1.6 does not find a relative pattern in `imports`; write it as an absolute path".into())
+        } else if !self.include(own) {
             Some(format!(
                 "{:?} does not import it; name that file with --file",
                 self.documents.first()?.file

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Edit, NAME, file};
+use super::{Edit, NAME, file, names_another};
 use crate::dockerd::Dockerd;
 
 pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
@@ -16,7 +16,11 @@ pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
         body => splice(old, body, &with(body, "the file", &["runtimes", NAME, "path"], link)?),
     };
     let parsed = serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}'));
-    parsed.map_err(|why| format!("it would be no valid JSON ({why}); add the runtime by hand"))?;
+    let parsed = parsed
+        .map_err(|why| format!("it would be no valid JSON ({why}); add the runtime by hand"))?;
+    if let Some(other) = parsed["runtimes"][NAME]["runtimeType"].as_str() {
+        return Err(names_another(file, other));
+    }
     let dockerd = Dockerd::find();
     let conflicts =
         dockerd.option("add-runtime").is_some() && file::is_same(file, &dockerd.config_file());

@@ -98,7 +98,7 @@ impl Document {
             return Ok(self.original.clone());
         }
         let mut text = self.content.to_string();
-        if self.original.contains("\r\n") {
+        if self.original.contains("\r\n") && !self.original.replace("\r\n", "").contains('\n') {
             text = text.replace("\r\n", "\n").replace('\n', "\r\n");
         }
         Self::parse(&self.file, &text).map(|_| text)
