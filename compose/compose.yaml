@@ -1,4 +1,4 @@
-# One GPU, its MPS daemon and three tenants. See docs/compose.md.
+# One GPU, its MPS daemon, a service and two batch jobs. See docs/compose.md.
 name: mps-tenants
 
 x-on-gpu: &on-gpu
@@ -38,7 +38,7 @@ services:
   daemon:
     <<: *on-gpu
     build: ../docker/daemon
-    command: [--memory-limit, 8G, --on-culprit, isolate, --evict-faulted-after, 30s, --listen, ":9400"]
+    command: [--default-gpu-memory, 8G, --on-culprit, isolate, --evict-faulted-after, 30s, --listen, ":9400"]
     # These let it name each client, hold its memory past its death, and evict it after a fault.
     pid: host
     cgroup: host
@@ -52,18 +52,20 @@ services:
     volumes:
       - pipes:/run/mps-shim
 
-  # Has the shim built in. After a fault it exits with 75, and Docker starts it again.
+  # A batch job with the shim built in. After a fault it exits with 75, and Docker starts it again.
   trainer:
     <<: *tenant
     build: ../docker/tenant
     environment:
       <<: *tenant-environment
-      CUDA_MPS_PINNED_DEVICE_MEM_LIMIT: 0=4G
+      MPS_SHIM_GPU_MEMORY: 4G
+      MPS_SHIM_PRIORITY: low
+      MPS_SHIM_GPU_SHARE: 40
       MPS_SHIM_NAME: trainer
       # With a name here, it shares an MPS server only with tenants that give the same.
       MPS_SHIM_CELL: ${TRAINER_CELL:-}
 
-  # Locked down. After a fault the shim starts the workload again in place.
+  # A batch job that is locked down. After a fault the shim starts the workload again in place.
   worker:
     <<: *tenant
     build: ../docker/tenant
@@ -73,19 +75,23 @@ services:
     tmpfs: [/tmp]
     environment:
       <<: *tenant-environment
-      CUDA_MPS_PINNED_DEVICE_MEM_LIMIT: 0=2G
+      MPS_SHIM_GPU_MEMORY: 2G
+      MPS_SHIM_PRIORITY: low
+      MPS_SHIM_GPU_SHARE: 40
       MPS_SHIM_NAME: worker
       MPS_SHIM_ON_FAULT: restart
 
-  # A stock image, with the host's shim mounted into it.
+  # The service: a stock image, with the host's shim mounted into it. The jobs' shares leave it a
+  # fifth of the GPU. Beside jobs that have no shares, set SERVICE_PRIORITY=high.
   stock:
     <<: *tenant
     image: pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
     entrypoint: [mps-shim, run, --]
-    command: [python, /app/train.py]
+    command: [python, /app/serve.py]
     environment:
       <<: *tenant-environment
-      CUDA_MPS_PINNED_DEVICE_MEM_LIMIT: 0=2G
+      MPS_SHIM_GPU_MEMORY: 2G
+      MPS_SHIM_PRIORITY: ${SERVICE_PRIORITY:-normal}
       MPS_SHIM_NAME: stock
     volumes:
       - pipes:/run/mps-shim:ro

@@ -240,3 +240,18 @@ tests:
           - exp_labels: {severity: warning, gpu: over}
             exp_annotations:
               summary: A client of over ended with work that may never finish. mps-shim ps shows what is held.
+
+  - name: a starved tenant is named, unless it has low priority
+    interval: 1m
+    input_series:
+      - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="web",priority="normal"}', values: 0.002x15}
+      - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="job",priority="low"}', values: 0.002x15}
+      - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="calm",priority="normal"}', values: 0.0003x15}
+    alert_rule_test:
+      - {alertname: MpsTenantStarved, eval_time: 9m, exp_alerts: []}
+      - alertname: MpsTenantStarved
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, gpu: g, tenant: web, priority: normal}
+            exp_annotations:
+              summary: Kernels of web wait long for g. Give it --priority high, or give its neighbours --priority low and a --gpu-share.

@@ -106,6 +106,14 @@ groups:
         annotations:
           summary: "A client of {{ $labels.gpu }} ended with work that may never finish. mps-shim ps shows what is held."
 
+      - alert: MpsTenantStarved
+        # A tenant of low priority has agreed to wait, and one of high priority waits for its time slice.
+        expr: mps_shim_daemon_tenant_wait_seconds{priority="normal"} > 0.001
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Kernels of {{ $labels.tenant }} wait long for {{ $labels.gpu }}. Give it --priority high, or give its neighbours --priority low and a --gpu-share."
+
       - alert: MpsGpuSplit
         expr: mps_shim_daemon_split_seconds > 3600
         labels: {severity: info}

@@ -16,8 +16,23 @@ variable "gpu" {
 }
 
 variable "gpu_memory" {
-  description = "The limit for each of its processes"
+  description = "The limit for each of its processes, where it has no budget"
   default     = "4G"
+}
+
+variable "gpu_budget" {
+  description = "The GPU memory of all its processes together, which is reserved before it starts"
+  default     = ""
+}
+
+variable "gpu_priority" {
+  description = "high, normal or low"
+  default     = "normal"
+}
+
+variable "gpu_share" {
+  description = "The percentage of the GPU's multiprocessors that each of its processes may use"
+  default     = ""
 }
 
 variable "cell" {
@@ -97,7 +112,10 @@ job "tenant-docker" {
       env = merge({
         NVIDIA_VISIBLE_DEVICES           = var.gpu
         CUDA_MPS_PIPE_DIRECTORY          = "/run/mps"
-        CUDA_MPS_PINNED_DEVICE_MEM_LIMIT = "0=${var.gpu_memory}"
+        CUDA_MPS_PINNED_DEVICE_MEM_LIMIT = var.gpu_budget == "" ? "0=${var.gpu_memory}" : ""
+        MPS_SHIM_GPU_MEMORY              = var.gpu_budget
+        MPS_SHIM_PRIORITY                = var.gpu_priority
+        MPS_SHIM_GPU_SHARE               = var.gpu_share
         MPS_SHIM_CELL                    = var.cell
         MPS_SHIM_LISTEN                  = ":${NOMAD_PORT_shim}"
         MPS_SHIM_STOP_TIMEOUT            = "${var.stop_seconds}s"

@@ -14,8 +14,9 @@ spec:
         # The node's open GPU with the most free memory.
         - name: NVIDIA_VISIBLE_DEVICES
           value: auto
-        - name: CUDA_MPS_PINNED_DEVICE_MEM_LIMIT
-          value: 0=4G
+        # For all of the container's processes together. It waits until that much is free.
+        - name: MPS_SHIM_GPU_MEMORY
+          value: 4G
       readinessProbe:
         exec:
           command: [mps-shim, health]

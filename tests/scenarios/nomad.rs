@@ -34,8 +34,15 @@ fn try_jobs(host: &Host, driver: &str, daemon: &[(&str, &str)], tenant: &[(&str,
     assert_eq!(agent.stop(&job), 143);
     neighbours.assert_unhurt();
 
-    agent.run_shipped(&file, &[&tenant[..], &[("cell", "lab")]].concat());
-    assert_eq!(host.tenant(&format!("{job}/{job}"))["cell"], "lab");
+    agent.run_shipped(
+        &file,
+        &[&tenant[..], &[("cell", "lab"), ("gpu_budget", "6G"), ("gpu_share", "25")]].concat(),
+    );
+    let listed = host.tenant(&format!("{job}/{job}"));
+    assert_eq!(
+        json!([listed["cell"], listed["budget_bytes"], listed["share_percent"]]),
+        json!(["lab", 6u64 << 30, 25.0])
+    );
     if driver == "docker" {
         let container = format!("{job}-{}", agent.allocation(&job)["ID"].as_str().unwrap());
         let write = docker(&format!("exec {container} cp /bin/id /run/mps")).finish();

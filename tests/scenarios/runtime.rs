@@ -220,3 +220,28 @@ fn under_nomad_an_unchanged_image_is_protected() {
     assert_eq!(agent.stop("web"), 143);
     neighbours.assert_unhurt();
 }
+
+#[test]
+fn containers_get_their_shares_and_go_where_their_budgets_fit() {
+    if !Engines::Current.are_here() {
+        return;
+    }
+    let node = Node::with(Engines::Current, Host::with_daemon(2)).with_docker();
+    let wrapper = "HERE/mps-shim docker --directory HERE/run --gpu-memory 50G --gpu-share 50 --priority low run --runtime runc";
+    let runtime = "docker run --env MPS_SHIM_GPU_MEMORY=50G --env MPS_SHIM_GPU_SHARE=50";
+    let start = |run: &str, name: &str| {
+        node.command(&format!("{run} --name {name} --gpus 1 IMAGE tenant memory idle")).start()
+    };
+    let running = [start(wrapper, "first"), start(runtime, "second")];
+    for container in &running {
+        let said = container.expect_stdout("memory free=50");
+        assert!(said.ends_with("multiprocessors=66"), "{said}");
+    }
+    assert_eq!(node.host.tenant("first")["priority"], "low");
+    let third = start(runtime, "third");
+    third.expect("waits for its budget");
+    node.succeed("docker stop first second");
+    third.expect_stdout("memory free=50");
+    let doctor = node.succeed("docker exec third mps-shim doctor");
+    assert!(doctor.contains("51200 MiB for all processes together, reserved"), "{doctor}");
+}

@@ -146,6 +146,7 @@ impl Client {
             }
             Report::Descriptors
             | Report::Destination(_)
+            | Report::OwnLimits(_)
             | Report::MemoryLimit { .. }
             | Report::Armed
             | Report::Parked

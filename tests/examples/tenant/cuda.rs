@@ -135,6 +135,10 @@ impl Work {
         })
     }
 
+    pub fn allocate(self, bytes: usize) -> Result<()> {
+        make!(cuMemAlloc_v2(bytes => usize)).map(drop)
+    }
+
     /// New memory, set to zero, that other processes can map.
     pub fn export(self, bytes: usize) -> Result<(u64, IpcHandle)> {
         self.enter()?;

@@ -56,6 +56,10 @@ impl Tenant {
                 let Batch { count, length } = parse(value)?;
                 self.each("queued", |work| (0..count).try_for_each(|_| work.spin(length)))?;
             }
+            "allocate" => {
+                let bytes = parse::<usize>(value)? << 20;
+                self.each("allocated", |work| work.allocate(bytes))?
+            }
             "callback" => self.each("callback queued", Work::call_back)?,
             "block-callback" => {
                 let _held = crate::cuda::CALLBACK_LOCK.lock();

@@ -1,4 +1,4 @@
-//! The daemon with 16 simulated GPUs and 480 tenants.
+//! The daemon with 16 simulated GPUs and 480 tenants that have budgets.
 
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -38,7 +38,7 @@ fn sixteen_gpus() {
     let mut one_for_each_gpu = || {
         let start = |(gpu, name): (usize, usize)| {
             let run = format!(
-                "run --mps require --heartbeat-interval off --name tenant{name} -- tenant open idle"
+                "run --mps require --heartbeat-interval off --gpu-memory 2G --name tenant{name} -- tenant open idle"
             );
             // A shim scans its /proc when any process opens the GPU, so each gets a small one.
             host.attach(&gpu.to_string(), in_pid_namespace(&host.gpu.shim(&run)))

@@ -2,12 +2,14 @@
 
 mod absence;
 mod accidents;
+mod bench_budgets;
 mod bench_holds;
 mod bench_scale;
 mod bench_servers;
 mod binding;
 mod blame;
 mod blindness;
+mod budgets;
 mod cards;
 mod chaos;
 mod debian;
@@ -25,6 +27,7 @@ mod projects;
 mod queue;
 mod ranks;
 mod releases;
+mod speed;
 mod succession;
 mod tenants;
 mod trouble;

@@ -60,6 +60,11 @@ pub enum Request {
     CloseContext {
         id: usize,
     },
+    /// All that it now has on this GPU, apart from contexts.
+    Allocated {
+        gpu: Gpu,
+        mib: u64,
+    },
     /// Comes with the shared memory in which the client's kernels meet their peers'.
     Meets,
     IllegalAccess {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::machine::{self, Gpu, MEMORY_MIB};
+use crate::machine::{self, Gpu, MAX_GPUS, MEMORY_MIB};
 
 const PREFIX: &str = "user-";
 const RECORD: &str = "record.json";
@@ -34,13 +34,14 @@ pub struct User {
     pub pid: i32,
     pub program: String,
     pub gpus: Vec<Gpu>,
+    /// By the GPU's index. Only large allocations under MPS are counted.
+    pub allocated_mib: [u64; MAX_GPUS],
 }
 
 impl User {
-    /// Allocations are not counted.
     pub fn used_mib(&self, gpu: Gpu) -> u64 {
         let size = if self.program == SERVER { SERVER_MIB } else { CONTEXT_MIB };
-        if self.gpus.contains(&gpu) { size } else { 0 }
+        if self.gpus.contains(&gpu) { size + self.allocated_mib[gpu.0] } else { 0 }
     }
 }
 

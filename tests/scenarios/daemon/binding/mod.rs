@@ -102,7 +102,7 @@ impl Call {
 }
 
 fn granted() -> Admission {
-    Admission::Granted { directory: None, has_room: false, isolation: None }
+    Admission::Granted { directory: None, has_room: false, isolation: None, terms: None }
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_connection_that_is_closed_unanswered_is_dialled_again() {
     }
     let call = daemon.accept();
     call.await_question();
-    call.answer(Admission::Refused { reason: "not today".into() });
+    call.answer(Admission::Refused { reason: "not today".into(), is_setting_wrong: false });
     assert_turned_away(&tenant, "not today");
 }
 
@@ -165,7 +165,7 @@ fn an_earlier_grant_is_not_taken_for_the_answer_at_a_restart() {
     call.answer(granted());
     call.await_question();
     tenant.expect("does not answer");
-    call.answer(Admission::Refused { reason: "once is enough".into() });
+    call.answer(Admission::Refused { reason: "once is enough".into(), is_setting_wrong: false });
     assert_eq!((tenant.wait(), tenant.stdout().matches("started").count()), (69, 1));
 }
 

@@ -152,7 +152,7 @@ impl Session {
     /// Shows a process outside MPS to `nvidia-smi`. The server does that for its clients.
     pub fn publish(&self, gpus: Vec<Gpu>) {
         if let Mode::Alone(entry) = &self.mode {
-            let owner = User { pid: self.pid as i32, program: program(), gpus };
+            let owner = User { pid: self.pid as i32, program: program(), gpus, ..User::default() };
             let _ = entry.publish(&Record { owner, ..Record::default() });
         }
     }

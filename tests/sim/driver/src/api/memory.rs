@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use mps_shim_sim::code::{self, Result};
 use mps_shim_sim::machine::MEMORY_MIB;
+use mps_shim_sim::protocol::Request;
 
 use super::Out;
 use crate::context::Context;
@@ -13,11 +14,22 @@ use crate::state::{State, rounded_mib};
 
 const LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 
+const LARGE: u64 = 16 << 20;
+
 static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(0x7000_0000_0000);
 
 /// Memory is freed only once all the work that might use it is done.
 fn wait_before_freeing(context: &Context) -> Result {
     context.wait_for(|state| state.forbid_strict_captures().map(|()| state.mark_all()))
+}
+
+/// Small allocations are left out, so that they never wait for a server that is stopped.
+fn report_allocations(context: &Context, changed_bytes: u64) {
+    if let Some(link) = context.session.link().filter(|_| changed_bytes >= LARGE) {
+        let sizes: Vec<_> = context.state().allocations.values().copied().collect();
+        let mib = sizes.into_iter().filter(|&size| size >= LARGE).map(rounded_mib).sum();
+        link.tell(&Request::Allocated { gpu: context.gpu, mib });
+    }
 }
 
 export! {
@@ -35,6 +47,7 @@ export! {
         }
         let start = NEXT_ADDRESS.fetch_add(rounded_mib(bytes) << 20, SeqCst);
         context.state().allocations.insert(start, bytes);
+        report_allocations(&context, bytes);
         address.set(start)
     }
 
@@ -42,7 +55,8 @@ export! {
         let context = current::context()?;
         wait_before_freeing(&context)?;
         context.state().shared.remove(&address);
-        context.locked(|state| state.allocations.remove(&address).map(drop).ok_or(code::INVALID_VALUE))
+        let freed = context.locked(|state| state.allocations.remove(&address).ok_or(code::INVALID_VALUE));
+        freed.map(|bytes| report_allocations(&context, bytes))
     }
 
     fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: u64) {

@@ -8,7 +8,7 @@ use std::path::Path;
 use mps_shim_sim::channel::Channel;
 use mps_shim_sim::clock::{self, MILLISECOND, Nanos};
 use mps_shim_sim::device_files::{self, Node};
-use mps_shim_sim::machine::Gpu;
+use mps_shim_sim::machine::{Gpu, MAX_GPUS};
 use mps_shim_sim::page::SharedPage;
 use mps_shim_sim::protocol::Newcomer;
 use mps_shim_sim::registry::User;
@@ -35,6 +35,7 @@ pub struct Client {
     pub contexts: Vec<Context>,
     /// Where it had contexts when it went.
     pub last_gpus: Vec<Gpu>,
+    pub allocated_mib: [u64; MAX_GPUS],
     pub page: SharedPage,
     pub meeting_memory: Option<File>,
     newcomer: Newcomer,
@@ -53,6 +54,7 @@ impl Client {
             connection: None,
             contexts: Vec::new(),
             last_gpus: Vec::new(),
+            allocated_mib: [0; MAX_GPUS],
             page,
             meeting_memory: None,
             newcomer,
@@ -118,6 +120,11 @@ impl Client {
         let mut gpus: Vec<Gpu> = self.contexts.iter().map(|context| context.gpu).collect();
         gpus.sort();
         gpus.dedup();
-        User { pid: self.pid, program: self.newcomer.program.clone(), gpus }
+        User {
+            pid: self.pid,
+            program: self.newcomer.program.clone(),
+            gpus,
+            allocated_mib: self.allocated_mib,
+        }
     }
 }

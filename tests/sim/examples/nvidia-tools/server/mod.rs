@@ -132,6 +132,7 @@ impl Server {
                 pid: process::id() as i32,
                 program: PROGRAM.into(),
                 gpus: self.gpus.clone(),
+                ..User::default()
             },
             clients: self.connected().map(Client::as_user).collect(),
             lingering: self.clients.iter().filter_map(Client::as_lingering).collect(),

@@ -65,6 +65,9 @@ impl Server {
         match connection.receive() {
             Ok((Request::OpenContext { id, gpu }, _)) => self.open_context(index, id, gpu)?,
             Ok((Request::CloseContext { id }, _)) => self.close_context(index, id),
+            Ok((Request::Allocated { gpu, mib }, _)) => {
+                self.clients[index].allocated_mib[gpu.0] = mib
+            }
             Ok((Request::Meets, mut files)) => {
                 self.clients[index].meeting_memory = files.pop().map(Into::into)
             }
