@@ -4,6 +4,8 @@ use mps_shim_protocol::share::Priority;
 
 /// A little more than an empty context takes on an H100 or an H200.
 pub const CONTEXT_BYTES: u64 = 640 << 20;
+/// A little more than a server takes there.
+pub const SERVER_BYTES: u64 = 128 << 20;
 
 #[derive(clap::Args, Clone, Copy, Debug, Default)]
 #[group(skip)]

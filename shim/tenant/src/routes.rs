@@ -60,7 +60,6 @@ impl Routes {
         let has_no_figures = terms.as_ref().is_some_and(|it| it.total_bytes.is_none());
         let why_not_reserved =
             why_no_daemon.or(has_no_figures.then_some("the GPU does not report its memory"));
-        let has_own_server = passed.grant.as_ref().is_some_and(|it| it.cell_directory.is_some());
         let why_no_priority = terms
             .as_ref()
             .and_then(|it| it.why_no_priority.clone())
@@ -73,8 +72,7 @@ impl Routes {
             why_not_reserved: why_not_reserved
                 .filter(|_| share.budget_bytes.is_some())
                 .map(Into::into),
-            why_no_priority: why_no_priority
-                .filter(|_| share.priority == Priority::High && !has_own_server),
+            why_no_priority: why_no_priority.filter(|_| share.priority == Priority::High),
         }
     }
 

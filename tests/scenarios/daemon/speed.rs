@@ -36,6 +36,14 @@ fn where_high_priority_can_have_no_server_it_runs_with_the_others_and_warns() {
 }
 
 #[test]
+fn high_priority_in_a_named_cell_warns() {
+    needs_simulator!();
+    let host = Host::start(Gpu::setup(), "");
+    let service = host.computing("--priority high --cell team");
+    assert!(service.stderr().contains("--cell puts it on the server of the cell"));
+}
+
+#[test]
 fn a_share_holds_whatever_a_script_sets_and_shares_may_exceed_the_gpu() {
     needs_simulator!();
     let host = Host::start(Gpu::setup(), "--listen 127.0.0.1:0");

@@ -88,7 +88,9 @@ impl Conditions for Surroundings<'_> {
 
     fn figures(&self, gpu: &Gpu, now: Time) -> Figures {
         let mut figures = self.capacity.figures(gpu, now);
-        if let (Figures::Known(card), Some(usage)) = (&mut figures, self.capacity.usage(gpu)) {
+        if let (Figures::Known(card), Some(usage)) =
+            (&mut figures, self.capacity.last_known_usage(gpu))
+        {
             card.uses = self.tenants.memory_uses(usage);
         }
         figures
@@ -133,8 +135,9 @@ impl Machine {
     }
 
     pub(super) fn demand(&mut self) -> Demand {
+        let default_budget = self.rules.default_budget;
         let (admission, surroundings) = self.admission_and_surroundings();
-        let places = admission.places_in_use(&surroundings);
+        let places = admission.places_in_use(default_budget, &surroundings);
         let of_group = |(index, group)| GroupDemand {
             is_evacuating: self.admission.is_evacuating(group),
             is_broken: self.capacity.breakdown(index).is_some(),

@@ -239,7 +239,7 @@ pub struct Applicant {
 }
 
 pub enum Figures {
-    /// The card's first read is under way.
+    /// No read of the card has worked yet.
     Unread,
     /// The card does not tell its size, as a MIG instance doesn't.
     Unavailable,
@@ -253,8 +253,11 @@ pub struct CardMemory {
     pub usable_bytes: u64,
     /// How much of that is taken.
     pub used_bytes: u64,
+    /// What no living process has, which is where held memory shows.
+    pub unlisted_bytes: u64,
     pub uses: BTreeMap<ShimId, MemoryUse>,
-    pub read_at: Time,
+    /// `None` if a later read has failed.
+    pub read_at: Option<Time>,
     /// It is recent enough to base a promise on.
     pub is_fresh: bool,
 }
@@ -265,6 +268,8 @@ pub struct MemoryUse {
     pub processes: Vec<ProcessUse>,
     /// That of dead clients, as last read while they lived.
     pub held_bytes: u64,
+    /// The part of that which is held for stuck clients.
+    pub stuck_bytes: u64,
 }
 
 impl MemoryUse {

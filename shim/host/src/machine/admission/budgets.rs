@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use mps_shim_mps::limits::SERVER_BYTES;
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::Admission;
 use mps_shim_protocol::share::mebibytes;
 
 use super::{Admissions, Conditions, Phase, Request};
 use crate::machine::event::Action;
-use crate::machine::facts::{CardMemory, Figures, Group, Holds, ShimId, Time};
+use crate::machine::facts::{CardMemory, Figures, Group, Holds, Place, ShimId, Time};
 use crate::machine::stored::Claim;
 use crate::machine::turn::Turn;
 
@@ -73,20 +74,32 @@ impl Admissions {
         self.inherited.retain(|it| it.claim.pid != pid);
     }
 
-    /// Gives a shim that has just registered what the last daemon had promised it.
-    pub(super) fn hand_back(&mut self, shim: ShimId, groups: &[Group]) {
-        let Some(request) = self.requests.get_mut(&shim) else { return };
-        let gpu = groups[request.group].uuid();
-        let is_its =
-            |it: &mut Inherited| it.claim.shim == request.tenant.instance && it.claim.gpu == gpu;
-        for Inherited { claim, ticket, .. } in self.inherited.extract_if(.., is_its) {
-            if claim.is_waiting {
-                request.earlier_ticket = Some(ticket);
-            } else {
-                self.reservations
-                    .insert(shim, Reservation { group: request.group, bytes: claim.bytes });
-            }
+    /// Gives a shim that has just registered the reservation that it had from the last daemon.
+    pub(super) fn hand_back(&mut self, shim: ShimId, turn: &Turn) {
+        if let Some(Inherited { claim, .. }) = self.take_inherited(shim, false, turn) {
+            let group = self.requests[&shim].group;
+            self.reservations.insert(shim, Reservation { group, bytes: claim.bytes });
         }
+        // A shim that has left one of its GPUs does not register there again.
+        let instance = &self.requests[&shim].tenant.instance;
+        for other in self.inherited.iter_mut().filter(|it| it.claim.shim == *instance) {
+            other.expires.get_or_insert(turn.now + TIME_TO_COME_BACK);
+        }
+    }
+
+    /// The number of the shim's ticket in the last daemon's queue. It holds others back until now.
+    pub(super) fn take_earlier_ticket(&mut self, shim: ShimId, turn: &Turn) -> Option<u64> {
+        self.take_inherited(shim, true, turn).map(|it| it.ticket)
+    }
+
+    fn take_inherited(&mut self, shim: ShimId, is_waiting: bool, turn: &Turn) -> Option<Inherited> {
+        let request = self.requests.get(&shim)?;
+        let position = self.inherited.iter().position(|Inherited { claim, .. }| {
+            claim.shim == request.tenant.instance
+                && claim.gpu == turn.gpu(request.group)
+                && claim.is_waiting == is_waiting
+        });
+        Some(self.inherited.remove(position?))
     }
 
     /// For the next daemon: the reservations, and then the queue in its order.
@@ -143,11 +156,16 @@ impl Admissions {
     /// What another budget could have of one card. A tenant counts with its budget, or with its use
     /// if that is more, and all else on the card counts with its use.
     pub fn available_bytes(&self, group: usize, card: &CardMemory, groups: &[Group]) -> u64 {
-        let within_budgets = card.uses.iter().filter_map(|(shim, used)| {
-            let budget = self.reservations.get(shim).filter(|it| it.group == group)?.bytes;
-            Some((used.live_bytes() + used.held_bytes).min(budget))
-        });
-        let beyond_budgets = card.used_bytes.saturating_sub(within_budgets.sum());
+        let (mut live, mut held) = (0, 0);
+        for (shim, used) in &card.uses {
+            let Some(own) = self.reservations.get(shim).filter(|it| it.group == group) else {
+                continue;
+            };
+            live += used.live_bytes().min(own.bytes);
+            held += used.held_bytes.min(own.bytes.saturating_sub(used.live_bytes()));
+        }
+        // A dead client may have freed memory after it was last read.
+        let beyond_budgets = card.used_bytes.saturating_sub(live + held.min(card.unlisted_bytes));
         card.usable_bytes
             .saturating_sub(self.reserved_bytes(group, groups).saturating_add(beyond_budgets))
     }
@@ -156,6 +174,12 @@ impl Admissions {
     pub(super) fn queued_bytes(&self, group: usize, default_budget: Option<u64>) -> u64 {
         let waiting = self.without_reservation().filter(|it| it.group == group);
         waiting.filter_map(|request| request.budget(default_budget)).fold(0, u64::saturating_add)
+    }
+
+    pub(super) fn waits_for_memory(&self, shim: ShimId, default_budget: Option<u64>) -> bool {
+        let has_budget =
+            self.requests.get(&shim).and_then(|it| it.budget(default_budget)).is_some();
+        has_budget && !self.reservations.contains_key(&shim)
     }
 
     fn without_reservation(&self) -> impl Iterator<Item = &Request> {
@@ -186,6 +210,7 @@ impl Admissions {
     pub(super) fn reserve(
         &mut self,
         shim: ShimId,
+        place: &Place,
         offerings: &mut BTreeMap<usize, Offering>,
         conditions: &impl Conditions,
         turn: &mut Turn,
@@ -203,11 +228,17 @@ impl Admissions {
         };
         let offering =
             offerings.entry(group).or_insert_with(|| self.offering(group, conditions, turn.now));
-        if reserved.is_none() && bytes > offering.usable_bytes {
-            let most = mebibytes(offering.usable_bytes);
+        let server_bytes = if place.cell.is_some() { SERVER_BYTES } else { 0 };
+        let usable = offering.usable_bytes.saturating_sub(server_bytes);
+        if reserved.is_none() && bytes > usable {
+            let most = mebibytes(usable);
+            let option = match request.tenant.share.budget_bytes {
+                Some(_) => "lower --gpu-memory",
+                None => "set --gpu-memory, lower the daemon's --default-gpu-memory",
+            };
             let reason = format!(
                 "a budget of {budget} can never fit on GPU {gpu}, which has at most {most} for \
-                 tenants; lower --gpu-memory, or use a larger GPU"
+                 tenants; {option}, or use a larger GPU"
             );
             return Err(Delay::Answer(Admission::Refused { reason, is_setting_wrong: true }));
         }
@@ -228,8 +259,7 @@ impl Admissions {
                 && it.claim.gpu == turn.gpu(group)
                 && Some(it.ticket) < request.waiting_ticket()
         };
-        if std::mem::replace(&mut offering.is_blocked, true) || self.inherited.iter().any(is_ahead)
-        {
+        if offering.is_blocked || self.inherited.iter().any(is_ahead) {
             return wait("behind tenants that came earlier");
         }
         let Some(available) = offering.available_bytes else {
@@ -244,10 +274,15 @@ impl Admissions {
                 Delay::Reading
             });
         };
-        if bytes > available {
+        let Some(left) = available.checked_sub(bytes.saturating_add(server_bytes)) else {
+            offering.is_blocked = true;
             return wait("until other tenants leave that much free");
+        };
+        offering.available_bytes = Some(left);
+        if place.cell.is_some() {
+            // The next step starts the cell's server.
+            turn.wake_at(turn.now + Duration::from_millis(1));
         }
-        (offering.available_bytes, offering.is_blocked) = (Some(available - bytes), false);
         self.reservations.insert(shim, Reservation { group, bytes });
         Ok(())
     }

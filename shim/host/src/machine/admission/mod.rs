@@ -85,8 +85,6 @@ struct Request {
     phase: Phase,
     /// Its place in the order of arrival, from its asking until its workload runs.
     ticket: Option<Ticket>,
-    /// The number of the place that it had in the last daemon's queue.
-    earlier_ticket: Option<u64>,
     /// When it first asked to start, and the GPUs that were picked for it, if any were.
     arrival: Option<(Time, Vec<Gpu>)>,
 }
@@ -154,11 +152,9 @@ impl Admissions {
     }
 
     pub fn register(&mut self, shim: ShimId, group: usize, tenant: Applicant, turn: &Turn) {
-        let (ticket, earlier_ticket, arrival) = Default::default();
-        let request =
-            Request { group, tenant, phase: Phase::Idle, ticket, earlier_ticket, arrival };
+        let request = Request { group, tenant, phase: Phase::Idle, ticket: None, arrival: None };
         self.requests.insert(shim, request);
-        self.hand_back(shim, &turn.groups);
+        self.hand_back(shim, turn);
     }
 
     pub fn unregister(&mut self, shim: ShimId) {
@@ -167,10 +163,11 @@ impl Admissions {
 
     /// A shim asks again whenever its gate fails, and keeps its ticket.
     pub fn ask(&mut self, shim: ShimId, turn: &Turn) {
+        let earlier_ticket = self.take_earlier_ticket(shim, turn);
         let Some(request) = self.requests.get_mut(&shim) else { return };
         request.phase = Phase::Waiting { told: None };
         self.tickets_issued += 1;
-        let number = request.earlier_ticket.take().unwrap_or(self.tickets_issued);
+        let number = earlier_ticket.unwrap_or(self.tickets_issued);
         request.ticket.get_or_insert(Ticket { number, issued: turn.now, is_queued: false });
         let (group, share) = (&turn.groups[request.group], request.tenant.share);
         (request.arrival).get_or_insert_with(|| {
@@ -180,6 +177,7 @@ impl Admissions {
 
     /// Its workload runs, in the cell with this directory.
     pub fn runs(&mut self, shim: ShimId, directory: Option<String>, turn: &Turn) {
+        self.take_earlier_ticket(shim, turn);
         let Some(request) = self.requests.get_mut(&shim) else { return };
         request.ticket = None;
         match &mut request.phase {
@@ -236,12 +234,18 @@ impl Admissions {
     }
 
     /// Those where shims run, or wait for nothing but a server.
-    pub fn places_in_use(&self, conditions: &impl Conditions) -> BTreeSet<Place> {
-        let place = |request: &Request| match request.phase {
+    pub fn places_in_use(
+        &self,
+        default_budget: Option<u64>,
+        conditions: &impl Conditions,
+    ) -> BTreeSet<Place> {
+        let place = |(&shim, request): (&ShimId, &Request)| match request.phase {
+            // Its server would take memory from those ahead of it.
+            Phase::Waiting { .. } if self.waits_for_memory(shim, default_budget) => None,
             Phase::Waiting { .. } => self.destination(request, conditions).ok().map(|it| it.place),
             _ => request.place().cloned(),
         };
-        self.requests.values().filter_map(place).collect()
+        self.requests.iter().filter_map(place).collect()
     }
 
     pub fn settle(&mut self, conditions: &impl Conditions, turn: &mut Turn) {

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::{Admissions, Conditions};
 use crate::machine::event::Action;
-use crate::machine::facts::{Figures, MemoryUse, ShimId, Time};
+use crate::machine::facts::{CardMemory, Figures, MemoryUse, ShimId, Time};
 use crate::machine::turn::Turn;
 use crate::options::OnOverBudget;
 
@@ -33,36 +33,37 @@ pub struct Overrun {
 }
 
 impl Admissions {
-    /// For each new read of a card. Memory that is held for dead clients is left out, since it goes
-    /// by itself and a stop would not free it.
+    /// For each new read of a card.
     pub fn check_budgets(&mut self, gpu: &Gpu, conditions: &impl Conditions, turn: &mut Turn) {
         let earlier = self.overruns.remove(gpu).unwrap_or_default();
         let is_here = |group: usize| turn.groups[group].gpus().any(|it| it == gpu);
         if !self.reservations.values().any(|it| is_here(it.group)) {
             return;
         }
-        let Figures::Known(card) = conditions.figures(gpu, turn.now) else { return };
-        for (shim, used) in card.uses {
+        let Figures::Known(CardMemory { uses, read_at: Some(read_at), .. }) =
+            conditions.figures(gpu, turn.now)
+        else {
+            return;
+        };
+        for (shim, used) in uses {
             let Some(budget) = self.reservations.get(&shim).map(|it| it.bytes) else { continue };
             let slack = if used.processes.len() == 1 { ROUNDING } else { 0 };
-            let Some(request) = self
-                .requests
-                .get(&shim)
-                .filter(|_| used.live_bytes() > budget.saturating_add(slack))
-            else {
+            let is_over =
+                used.live_bytes() + charged_holds(&used, budget) > budget.saturating_add(slack);
+            // A stop would free nothing of a tenant that has only holds.
+            let is_alive = !used.processes.is_empty();
+            let Some(request) = self.requests.get(&shim).filter(|_| is_over && is_alive) else {
                 continue;
             };
             let (name, knows_budgets) =
                 (request.tenant.name.to_string(), request.tenant.knows_budgets);
             let (reason, largest) = describe(used, budget);
-            let ongoing = earlier.get(&shim).filter(|it| card.read_at < it.latest + LONGEST_GAP);
-            let mut since = ongoing.map_or(card.read_at, |it| it.since);
+            let ongoing = earlier.get(&shim).filter(|it| read_at < it.latest + LONGEST_GAP);
+            let mut since = ongoing.map_or(read_at, |it| it.since);
             if !earlier.contains_key(&shim) {
                 warn!(gpu = gpu.0, tenant = name, "{reason}");
                 turn.act(Action::Tell(shim, Directive::OverBudget { reason }));
-            } else if turn.rules.on_over_budget == OnOverBudget::Stop
-                && card.read_at >= since + GRACE
-            {
+            } else if turn.rules.on_over_budget == OnOverBudget::Stop && read_at >= since + GRACE {
                 warn!(
                     gpu = gpu.0,
                     tenant = name,
@@ -74,12 +75,12 @@ impl Admissions {
                     self.stop(shim, &reason, turn);
                 }
                 // A shim may end only one client, and the rest then get the same grace.
-                since = card.read_at;
+                since = read_at;
             }
             self.overruns
                 .entry(gpu.clone())
                 .or_default()
-                .insert(shim, Overrun { since, latest: card.read_at });
+                .insert(shim, Overrun { since, latest: read_at });
         }
     }
 
@@ -101,6 +102,12 @@ impl Admissions {
     }
 }
 
+/// The held memory that counts against a running tenant. One restart of its workers can leave a
+/// budget's worth for a few seconds, and that is excused. A crash loop piles up more.
+fn charged_holds(used: &MemoryUse, budget: u64) -> u64 {
+    used.stuck_bytes + (used.held_bytes - used.stuck_bytes).saturating_sub(budget)
+}
+
 /// Also gives the shim's number for the largest process.
 fn describe(mut used: MemoryUse, budget: u64) -> (String, Option<u64>) {
     used.processes.sort_by_key(|it| Reverse(it.bytes));
@@ -113,8 +120,10 @@ fn describe(mut used: MemoryUse, budget: u64) -> (String, Option<u64>) {
         .collect();
     let others = used.processes.len() - named.len();
     named.extend((others > 0).then(|| format!("{others} more have the rest")));
+    let held = used.held_bytes;
+    named.extend((held > 0).then(|| format!("{} is held for dead processes", mebibytes(held))));
     let (total, budget, named) =
-        (mebibytes(used.live_bytes()), mebibytes(budget), named.join(", "));
+        (mebibytes(used.live_bytes() + held), mebibytes(budget), named.join(", "));
     let reason = format!(
         "the tenant uses {total} of GPU memory, over its budget of {budget}: {named}; raise \
          --gpu-memory, or run fewer or smaller processes"

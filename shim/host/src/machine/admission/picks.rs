@@ -102,6 +102,7 @@ impl Admissions {
             .filter(|(at, gpus)| now < *at + LOADING && (gpus.is_empty() || gpus.contains(gpu)));
         let sharers = 1 + loading.count() + picks().filter(|&it| budget_of(it).is_none()).count();
         let (usable, available) = match conditions.figures(gpu, now) {
+            Figures::Known(card) if card.read_at.is_none() => (card.usable_bytes, 0),
             Figures::Known(card) => (card.usable_bytes, self.available_bytes(group, &card, groups)),
             Figures::Unread | Figures::Unavailable => (u64::MAX, 0),
         };

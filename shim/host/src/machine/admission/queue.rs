@@ -52,8 +52,9 @@ impl Admissions {
             let request = &self.requests[&shim];
             let is_queued = request.ticket.is_some_and(|ticket| ticket.is_queued);
             let to = self.destination(request, conditions).map_err(Delay::Answer);
-            let to =
-                to.and_then(|to| self.reserve(shim, &mut offerings, conditions, turn).map(|()| to));
+            let to = to.and_then(|to| {
+                self.reserve(shim, &to.place, &mut offerings, conditions, turn).map(|()| to)
+            });
             let (answer, place) = match to {
                 Err(Delay::Reading) => continue,
                 Err(Delay::Answer(answer)) => (answer, None),
@@ -97,11 +98,15 @@ impl Admissions {
             isolation: restriction,
             why_no_priority: None,
         };
-        if to.place.cell.is_none() && request.tenant.share.priority == Priority::High {
+        if request.tenant.share.priority == Priority::High && to.isolation.is_none() {
             let own = Place { group, cell: Some(PRIORITY_CELL.into()) };
-            match conditions.offer(&own) {
-                Offer::Failed(why) => to.why_no_priority = Some(why),
-                Offer::Open(_) | Offer::Starting => to.place = own,
+            match (&to.place.cell, conditions.offer(&own)) {
+                (Some(cell), _) => {
+                    let why = format!("--cell puts it on the server of the cell {cell:?}");
+                    to.why_no_priority = Some(why);
+                }
+                (None, Offer::Failed(why)) => to.why_no_priority = Some(why),
+                (None, Offer::Open(_) | Offer::Starting) => to.place = own,
             }
         }
         Ok(to)

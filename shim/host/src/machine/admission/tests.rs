@@ -60,7 +60,8 @@ impl Conditions for Set {
             usable_bytes,
             used_bytes,
             uses,
-            read_at: now,
+            unlisted_bytes: 0,
+            read_at: Some(now),
             is_fresh: true,
         })
     }

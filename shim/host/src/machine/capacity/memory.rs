@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use mps_shim_mps::limits::SERVER_BYTES;
+use mps_shim_mps::usage::Usage;
 use mps_shim_protocol::Gpu;
 
-use super::{Capacity, Reader, SERVER_BYTES};
+use super::{Capacity, Reader};
 use crate::machine::facts::{CardMemory, Figures, Time};
 
 /// The driver keeps about this much of a card for itself, and does not count it as used.
@@ -13,22 +15,29 @@ const DRIVER_BYTES: u64 = 640 << 20;
 const FRESH_FOR: Duration = Duration::from_millis(400);
 
 impl Capacity {
-    /// The caller adds what each tenant uses. A card that has stopped answering counts as empty, so
-    /// that budgets are still weighed against its size.
+    /// The caller adds what each tenant uses. For a card that has stopped answering these are the
+    /// last figures that it gave, since no better ones will come.
     pub fn figures(&self, gpu: &Gpu, now: Time) -> Figures {
         let Some(account) = self.accounts.get(gpu) else { return Figures::Unavailable };
-        let Some((_, read_at)) = account.reading else { return Figures::Unread };
-        let Some(total_bytes) = account.total_bytes else { return Figures::Unavailable };
-        let used_bytes = account.usage().and_then(|usage| usage.used_bytes);
+        let Some(usage) = &account.last_known_usage else { return Figures::Unread };
+        let Some(total_bytes) = usage.total_bytes else { return Figures::Unavailable };
+        let is_answering = account.usage().is_some_and(|it| it.total_bytes.is_some());
+        let used_bytes = usage.used_bytes.unwrap_or(0);
+        let listed_bytes = usage.users.iter().filter_map(|user| user.bytes).sum();
         Figures::Known(CardMemory {
             total_bytes,
             // A server's memory shows only once it has had a client.
             usable_bytes: total_bytes.saturating_sub(DRIVER_BYTES + SERVER_BYTES),
-            used_bytes: used_bytes.unwrap_or(0).saturating_sub(SERVER_BYTES),
+            used_bytes: used_bytes.saturating_sub(SERVER_BYTES),
+            unlisted_bytes: used_bytes.saturating_sub(listed_bytes),
             uses: Default::default(),
-            read_at,
-            is_fresh: used_bytes.is_none() || now < account.answered_at + FRESH_FOR,
+            read_at: self.read_at(gpu).filter(|_| is_answering),
+            is_fresh: !is_answering || now < account.answered_at + FRESH_FOR,
         })
+    }
+
+    pub fn last_known_usage(&self, gpu: &Gpu) -> Option<&Usage> {
+        self.accounts.get(gpu)?.last_known_usage.as_ref()
     }
 
     /// Holds until the next step.

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use mps_shim_mps::gpus::LostCard;
-use mps_shim_mps::limits::CONTEXT_BYTES;
+use mps_shim_mps::limits::{CONTEXT_BYTES, SERVER_BYTES};
 use mps_shim_mps::usage::{ReadError, Usage};
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::status::daemon::State;
@@ -27,8 +27,6 @@ const INTERVAL: Duration = Duration::from_secs(5);
 /// However many are watching.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 const INTERVAL_WHILE_EVACUATING: Duration = Duration::from_millis(500);
-/// A little more than was measured, on an H100 and an H200.
-const SERVER_BYTES: u64 = 128 << 20;
 
 #[derive(Default)]
 pub struct Capacity {
@@ -45,8 +43,8 @@ struct Account {
     /// The latest result, and when it was asked for.
     reading: Option<(Result<Usage, ReadError>, Time)>,
     answered_at: Time,
-    /// As of the last read that told it.
-    total_bytes: Option<u64>,
+    /// That of the last read that gave figures. A card that never gives any has its first.
+    last_known_usage: Option<Usage>,
     /// As of the last read that told anything. A card that stops answering is not mended by that.
     breakdown: Option<Breakdown>,
     reader: Reader,
@@ -81,7 +79,7 @@ impl Capacity {
                 alias: card.alias(),
                 reading: None,
                 answered_at: Time::ZERO,
-                total_bytes: None,
+                last_known_usage: None,
                 breakdown: None,
                 reader: Reader::Idle,
                 next_read: Time::ZERO,
@@ -100,8 +98,11 @@ impl Capacity {
         let Reader::Reading { since } = account.reader else { return };
         let before = account.trouble();
         account.breakdown = account.breakdown_after(&usage);
-        account.total_bytes =
-            usage.as_ref().ok().and_then(|it| it.total_bytes).or(account.total_bytes);
+        if let Ok(usage) = &usage
+            && (usage.total_bytes.is_some() || account.last_known_usage.is_none())
+        {
+            account.last_known_usage = Some(usage.clone());
+        }
         account.answered_at = turn.now;
         (account.reading, account.reader) = (Some((usage, since)), Reader::Idle);
         account.next_read = account.next_read.max(turn.now + SHORTEST_INTERVAL);

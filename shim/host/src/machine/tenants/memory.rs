@@ -31,7 +31,7 @@ impl Tenants {
     /// On one card, for each tenant that has or had a shim.
     pub fn memory_uses(&self, usage: &Usage) -> BTreeMap<ShimId, MemoryUse> {
         let (figures, mut uses) = (by_pid(usage), BTreeMap::<_, MemoryUse>::new());
-        for client in self.clients.values() {
+        for client in self.clients.values().filter(|it| !it.identity.is_probe) {
             let (Some(shim), pid) = (client.tenant.and_then(TenantId::shim), client.identity.pid)
             else {
                 continue;
@@ -48,7 +48,9 @@ impl Tenants {
             } else if let Some(bytes) =
                 client.memory_bytes.get(&usage.gpu).filter(|_| client.is_held())
             {
-                uses.entry(shim).or_default().held_bytes += bytes;
+                let used = uses.entry(shim).or_default();
+                used.held_bytes += bytes;
+                used.stuck_bytes += if client.has_stuck_hold() { *bytes } else { 0 };
             }
         }
         uses
@@ -75,10 +77,10 @@ impl Tenants {
             .unwrap_or(Holds::None)
     }
 
-    /// Those with several clients, or with one that has no agent to set its cap.
+    /// Those with several clients, alive or held, or with one that has no agent to set its cap.
     pub fn shims_not_bounded_by_a_cap(&self) -> BTreeSet<ShimId> {
         let (mut seen, mut unbounded) = (BTreeSet::new(), BTreeSet::new());
-        for client in self.clients.values().filter(|it| it.is_attached()) {
+        for client in self.clients.values().filter(|it| it.is_attached() || it.is_held()) {
             let Some(shim) = client.tenant.and_then(TenantId::shim) else { continue };
             let sets_caps = self
                 .tenant_of(client)

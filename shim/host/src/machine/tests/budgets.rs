@@ -21,10 +21,8 @@ impl World {
         let share = Share { budget_bytes: Some(bytes), ..Share::default() };
         let (name, instance) = (Some(name.into()), Some(pid.to_string()));
         let hello = Hello { name, share, instance, ..Hello::default() };
-        self.tell([
-            Event::Registered { shim, group: 0, identity, hello },
-            Event::Told { shim, notice },
-        ]);
+        self.tell([Event::Registered { shim, group: 0, identity, hello }]);
+        self.tell([Event::Told { shim, notice }]);
     }
 
     fn is_granted(&self, pid: i32) -> bool {
@@ -231,4 +229,60 @@ fn a_figure_that_is_not_followed_up_stops_nobody() {
         world.wait(100);
     }
     assert_eq!(world.rebukes(), (2, 0));
+}
+
+#[test]
+fn workers_that_die_faster_than_their_holds_end_count_against_a_running_tenant() {
+    let mut world = World::with_one_tenant("--hold 60s");
+    for pid in 11..14 {
+        world.end(pid - 1, KILLED);
+        world.start_client(10, pid, 5 * GIB);
+        world.wait(1200);
+    }
+    world.wait(3000);
+    assert_eq!(world.rebukes(), (1, 1));
+}
+
+#[test]
+fn a_card_that_stops_answering_is_judged_by_its_last_figures() {
+    let mut world = World::new("");
+    world.attach(5);
+    world.memory.insert(5, 50 * GIB);
+    world.wait(6000);
+    world.unreadable_cards.insert(gpu(0));
+    world.wait(6000);
+    world.register_with_budget(10, "small", 20 * GIB, Notice::Starting);
+    world.register_with_budget(11, "large", 20 * GIB, Notice::Starting);
+    world.wait(20_000);
+    assert!(world.is_granted(10) && !world.is_granted(11));
+}
+
+#[test]
+fn nothing_is_promised_of_a_card_that_has_never_answered() {
+    let mut world = World::new("");
+    world.unreadable_cards.insert(gpu(0));
+    world.restart();
+    world.register_with_budget(10, "web", GIB, Notice::Starting);
+    world.wait(20_000);
+    assert!(!world.is_granted(10));
+    world.unreadable_cards.clear();
+    world.wait(6000);
+    assert!(world.is_granted(10));
+}
+
+#[test]
+fn memory_that_a_client_freed_before_its_death_hides_nobody_else_s() {
+    let mut world = World::new("--hold 60s");
+    world.register_with_budget(10, "web", 40 * GIB, Notice::Starting);
+    world.wait(1000);
+    world.start_client(10, 10, 40 * GIB);
+    world.wait(6000);
+    world.memory.insert(10, GIB);
+    world.leave(10, KILLED);
+    world.attach(5);
+    world.memory.insert(5, 30 * GIB);
+    world.wait(6000);
+    world.register_with_budget(11, "other", 20 * GIB, Notice::Starting);
+    world.wait(6000);
+    assert!(!world.is_granted(11));
 }

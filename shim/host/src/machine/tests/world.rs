@@ -47,6 +47,7 @@ pub struct World {
     pub memory: BTreeMap<i32, u64>,
     pub is_exclusive: bool,
     pub lost_cards: BTreeSet<Gpu>,
+    pub unreadable_cards: BTreeSet<Gpu>,
     pub open_cards: BTreeSet<Gpu>,
     pub has_exited: bool,
     rules: Rules,
@@ -76,6 +77,7 @@ impl World {
             memory: BTreeMap::new(),
             is_exclusive: false,
             lost_cards,
+            unreadable_cards: BTreeSet::new(),
             open_cards,
             has_exited: false,
             rules: rules(options),
@@ -196,6 +198,9 @@ impl World {
                 self.open_cards.insert(gpu.clone());
                 let usage = match self.lost_cards.contains(&gpu) {
                     true => Err(ReadError::Lost("off the bus".into())),
+                    false if self.unreadable_cards.contains(&gpu) => {
+                        Err(ReadError::Unreadable("it hangs".into()))
+                    }
                     false => Ok(self.usage(&gpu)),
                 };
                 self.later(START, Event::CardRead { gpu, usage })
