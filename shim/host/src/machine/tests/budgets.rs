@@ -234,6 +234,8 @@ fn a_figure_that_is_not_followed_up_stops_nobody() {
 #[test]
 fn workers_that_die_faster_than_their_holds_end_count_against_a_running_tenant() {
     let mut world = World::with_one_tenant("--hold 60s");
+    // The card is read, so that the first worker's memory is known.
+    world.wait(5000);
     for pid in 11..14 {
         world.end(pid - 1, KILLED);
         world.start_client(10, pid, 5 * GIB);
