@@ -1,6 +1,8 @@
 //! The jobs in nomad/, and printed jobs, on a real agent.
 
 pub mod agent;
+mod plugin;
+mod plugin_restarts;
 
 use std::fs;
 

@@ -12,8 +12,9 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 /// Cargo's targets, and their places in the stage.
-const CONTENTS: [(&str, &str); 6] = [
+const CONTENTS: [(&str, &str); 7] = [
     ("mps-shim", "mps-shim"),
+    ("mps-shim-nomad", "plugins/mps-shim-nomad"),
     ("tenant", "tenant"),
     ("card-reader", "card-reader"),
     ("nvidia-tools", "bin/nvidia-cuda-mps-control"),
@@ -45,6 +46,11 @@ impl Stage {
 
     pub fn tenant(&self) -> PathBuf {
         self.0.join("tenant")
+    }
+
+    /// For Nomad's `plugin_dir`.
+    pub fn plugins(&self) -> PathBuf {
+        self.0.join("plugins")
     }
 
     /// The simulated `nvidia-cuda-mps-control` and `nvidia-smi`, for `PATH`.
@@ -100,7 +106,7 @@ fn assemble(built: &HashMap<String, PathBuf>) -> io::Result<PathBuf> {
         symlink(tempfile::Builder::new().prefix("mps-shim-stage-").tempdir()?.keep(), &link)?;
     }
     let root = fs::canonicalize(link)?;
-    for directory in [root.clone(), root.join("bin"), root.join("lib")] {
+    for directory in [root.clone(), root.join("bin"), root.join("lib"), root.join("plugins")] {
         fs::create_dir_all(&directory)?;
         fs::set_permissions(directory, Permissions::from_mode(0o755))?;
     }

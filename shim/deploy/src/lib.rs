@@ -34,6 +34,7 @@ pub use environment::Environment;
 use flags::Flag;
 pub use gpu::Request;
 pub use image::Image;
+pub use node_numbers::node_numbers;
 pub use wiring::Wiring;
 
 #[derive(Debug, thiserror::Error)]

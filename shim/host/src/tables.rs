@@ -10,6 +10,8 @@ use mps_shim_protocol::status::host::{Card, History, Listing, Server, Tenant, qu
 use mps_shim_serve::text::{listed, page, table};
 
 const SHORT_ID: usize = 12;
+/// A last column that is left out where no tenant runs under Nomad.
+const ALLOCATION: &str = "ALLOCATION";
 
 pub fn listing(listing: &Listing) -> String {
     let mut lines = Vec::new();
@@ -30,6 +32,7 @@ pub fn listing(listing: &Listing) -> String {
             "PRIORITY",
             "SHARE",
             "WAIT",
+            ALLOCATION,
         ];
         lines.extend(
             headed(head, card.tenants.iter().map(tenant)).iter().map(|row| format!("  {row}")),
@@ -120,7 +123,7 @@ fn server(server: &Server) -> String {
     format!("{}{cell} ({role}, {}, {} attached)", server.id, server.state, server.clients)
 }
 
-fn tenant(tenant: &Tenant) -> [Option<String>; 14] {
+fn tenant(tenant: &Tenant) -> [Option<String>; 15] {
     let pids = tenant.clients.iter().map(|client| client.pid.to_string());
     let pids = pids.reduce(|all, pid| format!("{all},{pid}"));
     let covered = tenant.clients.iter().all(|client| client.covered);
@@ -139,6 +142,7 @@ fn tenant(tenant: &Tenant) -> [Option<String>; 14] {
         Some(tenant.priority.to_string()),
         tenant.share_percent.map(|share| format!("{share}%")),
         tenant.wait_seconds.map(|seconds| format!("{:.2} ms", seconds * 1e3)),
+        tenant.allocation.clone(),
     ]
 }
 
@@ -159,9 +163,18 @@ pub fn history(history: &History) -> String {
         let [tenant, pid, how, covered] =
             [&qualified(&it.tenant, it.project.as_deref()), &it.pid.to_string(), how, covered]
                 .map(|cell| Some(cell.to_owned()));
-        [Some(time(it.unix_seconds)), gpu(&it.gpu), tenant, pid, how, covered]
+        [
+            Some(time(it.unix_seconds)),
+            gpu(&it.gpu),
+            tenant,
+            pid,
+            how,
+            covered,
+            it.allocation.clone(),
+        ]
     });
-    let mut lines = headed(["DEPARTED", "GPU", "TENANT", "PID", "HOW", "COVERED"], departures);
+    let head = ["DEPARTED", "GPU", "TENANT", "PID", "HOW", "COVERED", ALLOCATION];
+    let mut lines = headed(head, departures);
     lines.extend(lines.first().map(|_| String::new()));
     lines.extend(headed(["FAULTED", "GPU", "CELL", "CULPRIT", "CAUSE", "VICTIMS"], faults));
     lines.extend(history.faults.is_empty().then(|| "no faults".into()));
@@ -170,13 +183,17 @@ pub fn history(history: &History) -> String {
 
 /// Nothing if there are no rows.
 fn headed<const COLUMNS: usize>(
-    head: [&str; COLUMNS],
-    rows: impl ExactSizeIterator<Item = [Option<String>; COLUMNS]>,
+    mut head: [&str; COLUMNS],
+    rows: impl Iterator<Item = [Option<String>; COLUMNS]>,
 ) -> Vec<String> {
-    let head = (rows.len() > 0).then(|| head.map(Into::into));
-    table(
-        head.into_iter().chain(rows.map(|row| row.map(|cell| cell.unwrap_or_else(|| "-".into())))),
-    )
+    let (mut rows, last) = (Vec::from_iter(rows), COLUMNS - 1);
+    if head[last] == ALLOCATION && rows.iter().all(|row| row[last].is_none()) {
+        head[last] = "";
+        rows.iter_mut().for_each(|row| row[last] = Some(String::new()));
+    }
+    let head = (!rows.is_empty()).then(|| head.map(Into::into));
+    let rows = rows.into_iter().map(|row| row.map(|cell| cell.unwrap_or_else(|| "-".into())));
+    table(head.into_iter().chain(rows))
 }
 
 fn age(seconds: f64) -> String {

@@ -15,6 +15,8 @@ pub const STANDING_ORDERS: &str = "mps-shim.orders";
 pub const VERSION: u32 = 1;
 /// In bytes, for the name of a tenant. A shim shortens a longer one.
 pub const LONGEST_NAME: usize = 200;
+/// The variable in which the Nomad plugin lists a task's [`Hello::nomad_devices`], with commas.
+pub const NOMAD_DEVICES: &str = "MPS_SHIM_NOMAD_DEVICES";
 
 /// From a shim to the daemon.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -78,6 +80,10 @@ pub struct Hello {
     pub share: Share,
     /// Random, and the same on each connection. The next daemon knows the shim's reservation by it.
     pub instance: Option<String>,
+    /// The id of its Nomad allocation.
+    pub allocation: Option<String>,
+    /// The numbers of the devices, each a GiB, that it has from the Nomad plugin.
+    pub nomad_devices: Vec<u16>,
 }
 
 impl Hello {

@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use mps_shim_preflight::{memory_limit, setting};
-use mps_shim_protocol::host::{Hello, LONGEST_NAME, VERSION};
+use mps_shim_protocol::host::{Hello, LONGEST_NAME, NOMAD_DEVICES, VERSION};
 use mps_shim_protocol::share::Share;
 use nix::unistd::gethostname;
 
 use crate::settings::Settings;
 use crate::sockets;
+
+/// More than any GPU has GiB, and few enough to fit in a message.
+const MOST_NOMAD_DEVICES: usize = 512;
 
 pub fn hello(settings: &Settings, share: Share, longest_stop: Duration) -> Hello {
     let of_nomad =
@@ -24,7 +27,14 @@ pub fn hello(settings: &Settings, share: Share, longest_stop: Duration) -> Hello
         crash_hold_millis: Some(settings.crash_hold.as_millis() as u64),
         share,
         instance: Some(sockets::unguessable()),
+        allocation: setting("NOMAD_ALLOC_ID").map(|id| shortened(&id)),
+        nomad_devices: nomad_devices(),
     }
+}
+
+fn nomad_devices() -> Vec<u16> {
+    let list = setting(NOMAD_DEVICES).unwrap_or_default();
+    list.split(',').filter_map(|number| number.parse().ok()).take(MOST_NOMAD_DEVICES).collect()
 }
 
 fn shortened(text: &str) -> String {

@@ -1,8 +1,8 @@
-//! A `nomad agent -dev` of the scenario's own, on loopback.
+//! A Nomad agent of the scenario's own, on loopback.
 
 use std::fs::{self, File};
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use mps_shim_tests::{Process, Signal, Spawn, eventually, stage};
@@ -19,8 +19,20 @@ pub struct Agent<'host> {
     /// Its sandbox and its Docker, unless it has the machine's.
     node: Option<&'host Node>,
     address: String,
-    process: Process,
-    _alone: File,
+    rpc_port: u16,
+    command: Command,
+    pub process: Process,
+    earlier: Vec<Process>,
+    _alone: Option<File>,
+}
+
+/// What an agent is in its cluster.
+pub enum Role<'first> {
+    /// Server and client in development mode, which forgets everything when it ends.
+    Development,
+    /// Server and client. Its tasks outlive it, so it belongs in a sandbox.
+    Lasting,
+    ClientOf(&'first Agent<'first>),
 }
 
 fn nomad(node: Option<&Node>, words: &str) -> Command {
@@ -36,33 +48,77 @@ fn nomad(node: Option<&Node>, words: &str) -> Command {
 
 impl<'host> Agent<'host> {
     pub fn start(host: &'host Host) -> Self {
-        Self::launch(host, None)
+        Self::launch(host, None, Role::Development, &[repository("nomad/client.hcl")]).registered()
     }
 
     pub fn start_on(node: &'host Node) -> Self {
-        Self::launch(&node.host, Some(node))
+        let settings = [repository("nomad/client.hcl")];
+        Self::launch(&node.host, Some(node), Role::Development, &settings).registered()
     }
 
-    fn launch(host: &'host Host, node: Option<&'host Node>) -> Self {
+    /// It does not wait for the agent to come up.
+    pub fn launch(
+        host: &'host Host,
+        node: Option<&'host Node>,
+        role: Role,
+        settings: &[PathBuf],
+    ) -> Self {
         // Agents on one machine share their cgroups.
-        let alone = File::create(std::env::temp_dir().join("mps-shim-test-nomad.lock")).unwrap();
-        alone.lock().unwrap();
-
+        let alone = (!matches!(role, Role::ClientOf(_))).then(|| {
+            let lock = std::env::temp_dir().join("mps-shim-test-nomad.lock");
+            File::create(lock).inspect(|file| file.lock().unwrap()).unwrap()
+        });
         let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [http, rpc, serf] = listeners.map(|listener| listener.local_addr().unwrap().port());
         let own = host.gpu.directory().join("agent.hcl");
-        let ports = format!("ports {{\nhttp = {http}\nrpc = {rpc}\nserf = {serf}\n}}");
-        fs::write(&own, format!("{ports}\nclient {{ cpu_total_compute = 4000 }}")).unwrap();
+        let text = format!(
+            r#"name = "{}"
+            ports {{ http = {http}, rpc = {rpc}, serf = {serf} }}
+            advertise {{ http = "127.0.0.1", rpc = "127.0.0.1", serf = "127.0.0.1" }}
+            client {{ cpu_total_compute = 4000 }}"#,
+            host.name
+        );
+        fs::write(&own, text).unwrap();
 
-        let mut command = nomad(node, "agent -dev -data-dir");
+        let role = match role {
+            Role::Development => "-dev".into(),
+            Role::Lasting => "-server -bootstrap-expect 1 -client".into(),
+            Role::ClientOf(first) => format!("-client -servers 127.0.0.1:{}", first.rpc_port),
+        };
+        let mut command = nomad(node, &format!("agent {role} -data-dir"));
         command.arg(host.gpu.directory().join("nomad"));
-        for file in [repository("nomad/dev.hcl"), repository("nomad/client.hcl"), own] {
+        for file in [repository("nomad/dev.hcl"), own].iter().chain(settings) {
             command.arg("-config").arg(file);
         }
-        let address = format!("http://127.0.0.1:{http}");
-        let agent = Self { host, node, address, process: command.start(), _alone: alone };
-        agent.process.expect("node registration complete");
-        agent
+        let (address, process) = (format!("http://127.0.0.1:{http}"), command.start());
+        Self {
+            host,
+            node,
+            address,
+            rpc_port: rpc,
+            command,
+            process,
+            earlier: Vec::new(),
+            _alone: alone,
+        }
+    }
+
+    pub fn registered(self) -> Self {
+        self.process.expect("node registration complete");
+        self
+    }
+
+    pub fn pid(&self) -> i32 {
+        if self.node.is_some() { self.process.child() } else { self.process.pid() }
+    }
+
+    pub fn restart(&mut self, signal: Signal) {
+        mps_shim_tests::signal(self.pid(), signal);
+        self.process.wait();
+        let ended = std::mem::replace(&mut self.process, self.command.start());
+        // Dropping it would kill its descendants, which run the tasks.
+        self.earlier.push(ended);
+        self.process.expect("node registration complete");
     }
 
     pub fn nomad(&self, words: &str) -> Command {
@@ -167,8 +223,9 @@ impl Drop for Agent<'_> {
                 .current_dir(self.host.gpu.directory())
                 .status();
         }
-        let pid = if self.node.is_some() { self.process.child() } else { self.process.pid() };
-        mps_shim_tests::signal(pid, Signal::SIGINT);
-        self.process.wait_at_most(mps_shim_tests::deadline());
+        if self.process.is_running() {
+            mps_shim_tests::signal(self.pid(), Signal::SIGINT);
+            self.process.wait_at_most(mps_shim_tests::deadline());
+        }
     }
 }

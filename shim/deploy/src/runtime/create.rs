@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use mps_shim_console::values;
 use mps_shim_mps::DEFAULT_DIRECTORIES;
+use mps_shim_protocol::host::NOMAD_DEVICES;
 use serde_json::json;
 
 use super::error::Error;
@@ -65,7 +66,9 @@ pub async fn wire(spec: &mut Spec, bundle: &Path, id: &str, host: &Host) -> Resu
             if may_lack_cuda && has_pipes { "off" } else { "require" }.into(),
         ));
     }
-    if own_pipes.is_none() && host_shm::is_wanted(&environment, platform::has_chosen_shm(spec))? {
+    // Whoever mounts a pipe directory sees to `/dev/shm` too, apart from our Nomad plugin.
+    let has_our_pipes = own_pipes.is_none() || environment.get(NOMAD_DEVICES).is_some();
+    if has_our_pipes && host_shm::is_wanted(&environment, platform::has_chosen_shm(spec))? {
         spec.bind(Path::new("/dev/shm"), "/dev/shm", "rw");
     }
     spec.bind(&env::current_exe().map_err(crate::Error::Binary)?, SHIM, "ro");

@@ -236,6 +236,8 @@ pub struct Applicant {
     pub pid: i32,
     pub started: Option<u64>,
     pub knows_budgets: bool,
+    /// The Nomad plugin placed it, so Nomad can move it to another GPU.
+    pub is_scheduled: bool,
 }
 
 pub enum Figures {

@@ -26,6 +26,10 @@ pub struct Card {
     pub mig_device: Option<u32>,
     /// Empty for a card that has been lost since before the daemon's start.
     pub uuid: String,
+    /// The UUID of the first GPU among those that share its servers, which names their pipe directory.
+    pub group: String,
+    pub model: String,
+    pub driver: String,
     /// The cordon's name, or `stopping`, or else the control daemon's [`State`].
     pub state: String,
     pub detail: Option<String>,
@@ -138,6 +142,11 @@ pub struct Tenant {
     pub project: Option<String>,
     /// Its id.
     pub container: Option<String>,
+    /// The id of its Nomad allocation.
+    pub allocation: Option<String>,
+    /// The numbers of the devices that it has from the Nomad plugin.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nomad_devices: Vec<u16>,
     pub cell: Option<String>,
     pub shim: bool,
     pub shim_version: Option<String>,
@@ -243,6 +252,8 @@ pub struct Departed {
     pub gpu: String,
     pub tenant: String,
     pub project: Option<String>,
+    /// The id of the tenant's Nomad allocation.
+    pub allocation: Option<String>,
     pub pid: i32,
     /// None where it is unknown.
     pub how: Option<Departure>,

@@ -83,7 +83,11 @@ impl Admissions {
             return Err(refused(reason));
         }
         if let Some(reason) = self.why_cordoned(&conditions.groups()[group]) {
-            return Err(Admission::Cordoned { reason });
+            // Nomad restarts a task on the same GPU, and moves it only once it has failed.
+            return Err(match request.tenant.is_scheduled {
+                true => refused(format!("{reason}; the task fails, so that Nomad can move it")),
+                false => Admission::Cordoned { reason },
+            });
         }
         if let Some(reason) = conditions.why_closed(group) {
             return Err(Admission::Wait { reason });

@@ -99,8 +99,19 @@ impl Bench {
 
     fn ask(&mut self, shim: u64) -> Vec<Action> {
         let name = TenantName { name: "web".into(), project: None };
-        let (id, cell, share, instance, pid, started, knows_budgets) = Default::default();
-        let tenant = Applicant { name, id, cell, share, instance, pid, started, knows_budgets };
+        let (id, cell, share, instance, pid, started, knows_budgets, is_scheduled) =
+            Default::default();
+        let tenant = Applicant {
+            name,
+            id,
+            cell,
+            share,
+            instance,
+            pid,
+            started,
+            knows_budgets,
+            is_scheduled,
+        };
         self.clock.turn(|turn| self.admission.register(ShimId(shim), 0, tenant, turn));
         self.clock.turn(|turn| self.admission.ask(ShimId(shim), turn));
         self.settle()

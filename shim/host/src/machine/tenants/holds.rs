@@ -139,6 +139,7 @@ impl Tenants {
             gpu: turn.gpu(client.group).into(),
             tenant: tenant.name.name.clone(),
             project: tenant.name.project.clone(),
+            allocation: tenant.allocation(),
             pid: client.identity.pid,
             how,
             covered: client.has_descriptors,

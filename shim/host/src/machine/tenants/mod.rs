@@ -17,7 +17,7 @@ use mps_shim_protocol::host::Hello;
 use mps_shim_protocol::status::host::Departed;
 
 use self::client::Client;
-use super::facts::{ClientId, Identity, ServerId, ShimId, TenantId, TenantName, Time};
+use super::facts::{ClientId, Identity, ServerId, ShimId, TenantId, TenantName, Time, tenant_name};
 
 #[derive(Default)]
 pub struct Tenants {
@@ -107,6 +107,10 @@ impl Tenant {
 
     fn process_id(&self) -> String {
         format!("{}-{}", self.process.pid, self.process.started.unwrap_or(0))
+    }
+
+    fn allocation(&self) -> Option<String> {
+        tenant_name(self.shim.as_ref()?.request.allocation.as_ref()?)
     }
 
     fn connected_shim(&self) -> Option<&Shim> {

@@ -27,6 +27,7 @@ impl Tenants {
         let name = TenantName { name, project: process.project.clone() };
         let (cell, share, instance) =
             (request.cell.clone(), request.share, request.instance.clone());
+        let is_scheduled = !request.nomad_devices.is_empty();
         let shim_state = Some(Shim { group, request, left: None, wait_micros: None });
         let tenant = Tenant { name: name.clone(), process, shim: shim_state, peak_bytes: 0 };
         let applicant = Applicant {
@@ -34,6 +35,7 @@ impl Tenants {
             id: tenant.id(),
             cell,
             share,
+            is_scheduled,
             knows_budgets: instance.is_some(),
             instance: instance.unwrap_or_else(|| tenant.process_id()),
             pid: tenant.process.pid,

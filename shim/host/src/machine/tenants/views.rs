@@ -221,6 +221,8 @@ impl Tenant {
                 .map(|it| it as f64 / 1e6),
             project: self.name.project.clone(),
             container: self.process.container.clone(),
+            allocation: self.allocation(),
+            nomad_devices: request.map(|it| it.nomad_devices.clone()).unwrap_or_default(),
             cell,
             shim: request.is_some(),
             shim_version: request.map(|it| it.release.clone()),

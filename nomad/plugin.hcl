@@ -1,0 +1,15 @@
+# Add this to the agent's configuration on each GPU node, and link mps-shim-nomad into its plugin_dir.
+plugin "mps-shim-nomad" {
+  config {
+    # The --directory of `mps-shim daemon`.
+    directory = "/run/mps-shim"
+  }
+}
+
+# If the agent has a docker block already, add this setting to it.
+plugin "docker" {
+  config {
+    # Nomad runs each task that has a GPU device under this runtime, which puts it under the shim.
+    nvidia_runtime = "mps-shim"
+  }
+}

@@ -1,0 +1,244 @@
+//! Decides which GiB of each GPU Nomad may use.
+//!
+//! Nomad subtracts its own allocations from the devices that are healthy. So the devices that its
+//! tasks have stay healthy, and beside them only as many as the daemon has GiB free. A task names its
+//! devices to the daemon as it starts. Until then they are among the free ones, and the same devices
+//! are healthy before and after. So no allocation is counted twice.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use mps_shim_protocol::status::daemon::State;
+use mps_shim_protocol::status::host::{Card, Listing, Tenant};
+
+pub const GIB: u64 = 1 << 30;
+
+/// One GPU, or a group of GPUs that share their servers. A budget holds on each of those.
+#[derive(Clone, Debug, Default)]
+pub struct Offer {
+    /// The first GPU's UUID, which also names the pipe directory.
+    pub name: String,
+    /// The first GPU's index, as in `ps`.
+    pub alias: String,
+    pub uuids: Vec<String>,
+    pub model: String,
+    pub driver: String,
+    pub state: String,
+    pub total_bytes: u64,
+    pub used_bytes: Option<u64>,
+    pub closure: Option<Closure>,
+    /// One for each GiB. There is at least one, so that Nomad has somewhere to show a closure.
+    pub slots: Vec<Slot>,
+}
+
+/// Why a GPU takes no new allocation.
+#[derive(Clone, Debug)]
+pub struct Closure {
+    pub reason: String,
+    /// It won't pass without an operator.
+    pub is_lasting: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Slot {
+    Free,
+    /// A task that this plugin placed has it.
+    Taken(Box<Tenant>),
+    /// Tenants outside Nomad have it or wait for it, or it is held, or the driver needs it.
+    Withheld,
+}
+
+impl Offer {
+    /// A reservation names only its devices, so each id tells its GPU.
+    pub fn device_id(&self, slot: usize) -> String {
+        format!("gpu{}-{slot:03}", self.alias)
+    }
+
+    pub fn why_unhealthy(&self, slot: &Slot) -> Option<&str> {
+        let withheld = "taken outside Nomad, or kept by the driver";
+        let closure = self.closure.as_ref().map(|it| it.reason.as_str());
+        closure.or(matches!(slot, Slot::Withheld).then_some(withheld))
+    }
+}
+
+/// A card that tells no size, such as an evacuated one, keeps the size that it had in `earlier`.
+pub fn from_listing(listing: &Listing, earlier: &[Offer]) -> Vec<Offer> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for card in &listing.gpus {
+        let names = [card.group.clone(), card.uuid.clone(), format!("gpu{}", card.alias())];
+        let name = names.into_iter().find(|name| !name.is_empty()).unwrap_or_default();
+        groups.entry(name).or_default().push(card);
+    }
+    let offer = |(name, cards): (String, Vec<&Card>)| {
+        let first = cards[0];
+        let earlier_size = earlier.iter().find(|it| it.name == name).map(|it| it.total_bytes);
+        let size = cards.iter().filter_map(|card| card.memory_total_bytes).min();
+        let total_bytes = size.or(earlier_size).unwrap_or(0);
+        let available = cards.iter().map(|card| card.memory_available_bytes).min().flatten();
+        Offer {
+            name,
+            alias: first.alias(),
+            uuids: cards.iter().map(|card| card.uuid.clone()).collect(),
+            model: first.model.clone(),
+            driver: first.driver.clone(),
+            state: first.state.clone(),
+            total_bytes,
+            used_bytes: cards.iter().filter_map(|card| card.memory_used_bytes).max(),
+            closure: closure(first, available.is_some()),
+            slots: slots(first, total_bytes, available.unwrap_or(0)),
+        }
+    };
+    groups.into_iter().map(offer).collect()
+}
+
+fn slots(card: &Card, total_bytes: u64, available_bytes: u64) -> Vec<Slot> {
+    let mut slots = vec![Slot::Withheld; (total_bytes / GIB).max(1) as usize];
+    for tenant in &card.tenants {
+        for &number in &tenant.nomad_devices {
+            if let Some(slot) = slots.get_mut(usize::from(number)) {
+                *slot = Slot::Taken(Box::new(tenant.clone()));
+            }
+        }
+    }
+    // A newcomer would have to wait behind these.
+    let queued = card.waiting.iter().filter_map(|it| it.budget_bytes).fold(0, u64::saturating_add);
+    let free = available_bytes.saturating_sub(queued) / GIB;
+    let untaken = slots.iter_mut().filter(|slot| matches!(slot, Slot::Withheld));
+    untaken.take(free as usize).for_each(|slot| *slot = Slot::Free);
+    slots
+}
+
+fn closure(card: &Card, has_figures: bool) -> Option<Closure> {
+    let is_one_of = |states: [State; 2]| states.iter().any(|it| it.to_string() == card.state);
+    let (gpu, state) = (card.alias(), &card.state);
+    if is_one_of([State::Ready, State::Busy]) {
+        let reason = format!("the daemon cannot tell how much memory GPU {gpu} has free");
+        return (!has_figures).then_some(Closure { reason, is_lasting: false });
+    }
+    let detail = card.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+    Some(Closure {
+        reason: format!("GPU {gpu} is {state}{detail}"),
+        is_lasting: card.cordon.is_some() || is_one_of([State::Lost, State::NeedsReset]),
+    })
+}
+
+/// The devices stay, since running tasks have some of them.
+pub fn without_daemon(directory: &Path, earlier: &[Offer]) -> Vec<Offer> {
+    let reason = format!("no `mps-shim daemon` answers in {}", directory.display());
+    let unknown =
+        [Offer { name: "unknown".into(), slots: vec![Slot::Withheld], ..Offer::default() }];
+    let close = |offer: &Offer| Offer {
+        state: "no daemon".into(),
+        used_bytes: None,
+        closure: Some(Closure { reason: reason.clone(), is_lasting: false }),
+        slots: vec![Slot::Withheld; offer.slots.len()],
+        ..offer.clone()
+    };
+    (if earlier.is_empty() { &unknown } else { earlier }).iter().map(close).collect()
+}
+
+#[cfg(test)]
+pub mod tests {
+    use std::collections::BTreeSet;
+
+    use mps_shim_protocol::status::host::{Cordon, Waiting};
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    use super::*;
+
+    pub fn card(index: u32, available_gib: u64) -> Card {
+        let uuid = format!("GPU-{index}");
+        Card {
+            index,
+            group: uuid.clone(),
+            uuid,
+            state: "ready".into(),
+            memory_total_bytes: Some(80 * GIB),
+            memory_available_bytes: Some(available_gib * GIB + GIB / 4),
+            ..Card::default()
+        }
+    }
+
+    pub fn offers(gpus: impl IntoIterator<Item = Card>) -> Vec<Offer> {
+        from_listing(&Listing { gpus: gpus.into_iter().collect(), ..Listing::default() }, &[])
+    }
+
+    fn healthy(offer: &Offer) -> BTreeSet<u16> {
+        let slots = offer.slots.iter().zip(0..);
+        slots.filter(|(slot, _)| offer.why_unhealthy(slot).is_none()).map(|it| it.1).collect()
+    }
+
+    #[test]
+    fn a_waiting_tenant_s_budget_is_not_offered() {
+        let waiting = vec![Waiting { budget_bytes: Some(25 * GIB), ..Waiting::default() }];
+        assert_eq!(
+            healthy(&offers([Card { waiting: waiting.clone(), ..card(0, 30) }])[0]).len(),
+            5
+        );
+        assert_eq!(healthy(&offers([Card { waiting, ..card(0, 20) }])[0]).len(), 0);
+    }
+
+    #[test]
+    fn a_group_is_offered_once_with_what_its_fullest_gpu_has_free() {
+        let offers = offers([card(0, 30), Card { group: "GPU-0".into(), ..card(1, 12) }]);
+        assert_eq!((offers.len(), healthy(&offers[0]).len()), (1, 12));
+        assert_eq!(offers[0].uuids, ["GPU-0", "GPU-1"]);
+    }
+
+    #[test]
+    fn a_closed_gpu_keeps_its_devices_and_offers_none() {
+        let earlier = offers([card(0, 79)]);
+        let evacuated = Card {
+            state: "evacuated".into(),
+            cordon: Some(Cordon::Evacuated),
+            memory_total_bytes: None,
+            ..card(0, 79)
+        };
+        let listing = Listing { gpus: vec![evacuated], ..Listing::default() };
+        for later in [from_listing(&listing, &earlier), without_daemon(Path::new("/d"), &earlier)] {
+            assert_eq!((later[0].slots.len(), healthy(&later[0]).len()), (80, 0));
+        }
+    }
+
+    #[test]
+    fn a_gpu_that_nothing_is_known_of_still_has_a_device_to_give_the_reason() {
+        let lost = Card { index: 3, state: "lost".into(), ..Card::default() };
+        let unread = Card { memory_total_bytes: None, memory_available_bytes: None, ..card(0, 0) };
+        for (offers, reason) in [
+            (offers([lost]), "GPU 3 is lost"),
+            (offers([unread]), "cannot tell how much memory"),
+            (without_daemon(Path::new("/d"), &[]), "answers in /d"),
+        ] {
+            assert!(offers[0].why_unhealthy(&offers[0].slots[0]).unwrap().contains(reason));
+        }
+    }
+
+    proptest! {
+        /// Each step is a tenant's size, whether Nomad places it, and which free devices Nomad takes.
+        #[test]
+        fn nomad_sees_as_much_free_as_the_daemon_has(
+            steps in prop::collection::vec((1..30u64, any::<bool>(), any::<Index>()), 1..12)
+        ) {
+            let (mut free, mut tenants, mut allocated) = (79, Vec::new(), BTreeSet::new());
+            let healthy_now = |free, tenants: &Vec<Tenant>| {
+                healthy(&offers([Card { tenants: tenants.clone(), ..card(0, free) }])[0])
+            };
+            for (size, is_nomads, choice) in steps {
+                let before = healthy_now(free, &tenants);
+                let mut unallocated: Vec<_> = before.difference(&allocated).copied().collect();
+                prop_assert_eq!(unallocated.len() as u64, free);
+                let Some(left) = free.checked_sub(size) else { continue };
+                free = left;
+                if is_nomads {
+                    let first = choice.index(unallocated.len());
+                    unallocated.rotate_left(first);
+                    let nomad_devices = unallocated[..size as usize].to_vec();
+                    allocated.extend(&nomad_devices);
+                    tenants.push(Tenant { nomad_devices, ..Tenant::default() });
+                    prop_assert_eq!(healthy_now(free, &tenants), before);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Follows the daemon, and tells Nomad what it has to offer.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use futures_util::{Stream, stream};
+use mps_shim_serve::operator::Daemon;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::messages::{Fingerprint, Stats, TaskAdditions};
+use crate::offer::{self, Offer};
+use crate::{describe, reserve, settings};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A daemon that takes longer to answer counts as absent.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Plugin {
+    pub shutdown: Notify,
+    directory: OnceLock<PathBuf>,
+    /// As of the last poll.
+    offers: watch::Sender<Vec<Offer>>,
+}
+
+impl Plugin {
+    pub fn configure(&self, msgpack: &[u8]) -> Result<(), String> {
+        let directory = settings::directory(msgpack)?;
+        self.directory.get_or_init(|| directory);
+        Ok(())
+    }
+
+    fn directory(&self) -> &Path {
+        self.directory.get().map_or(Path::new(settings::USUAL_DIRECTORY), PathBuf::as_path)
+    }
+
+    /// The devices now, and again at each change. It never fails or ends, because Nomad would then
+    /// give the plugin up until the agent restarts.
+    pub fn fingerprints(self: &Arc<Self>) -> impl Stream<Item = Fingerprint> + use<> {
+        stream::unfold((self.clone(), None), async |(plugin, sent)| {
+            loop {
+                plugin.poll().await;
+                let fingerprint = describe::fingerprint(&plugin.offers.borrow());
+                if sent.as_ref() != Some(&fingerprint) {
+                    return Some((fingerprint.clone(), (plugin, Some(fingerprint))));
+                }
+                sleep(POLL_INTERVAL).await;
+            }
+        })
+    }
+
+    async fn poll(&self) {
+        let daemon = Daemon::at(self.directory().into());
+        let listing = timeout(PATIENCE, daemon.list()).await.ok().and_then(Result::ok);
+        self.offers.send_modify(|offers| {
+            *offers = match listing {
+                Some(listing) => offer::from_listing(&listing, offers),
+                None => offer::without_daemon(self.directory(), offers),
+            }
+        });
+    }
+
+    pub fn stats(self: &Arc<Self>, interval: Duration) -> impl Stream<Item = Stats> + use<> {
+        stream::unfold((self.clone(), Duration::ZERO), move |(plugin, pause)| async move {
+            sleep(pause).await;
+            let stats = describe::stats(&plugin.offers.borrow(), SystemTime::now());
+            Some((stats, (plugin, interval)))
+        })
+    }
+
+    pub fn reserve(&self, device_ids: &[String]) -> Result<TaskAdditions, String> {
+        reserve::additions(&self.offers.borrow(), device_ids, self.directory())
+    }
+}
