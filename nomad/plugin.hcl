@@ -6,10 +6,11 @@ plugin "mps-shim-nomad" {
   }
 }
 
-# If the agent has a docker block already, add this setting to it.
+# Nomad keeps only one docker block. If the agent has one already, add these settings to it.
 plugin "docker" {
   config {
     # Nomad runs each task that has a GPU device under this runtime, which puts it under the shim.
     nvidia_runtime = "mps-shim"
+    allow_runtimes = ["runc", "nvidia", "mps-shim"]
   }
 }

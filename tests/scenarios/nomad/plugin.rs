@@ -1,5 +1,6 @@
 //! Nomad places tasks by their GPU memory, through `mps-shim-nomad`. A simulated GPU offers 79 GiB.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
@@ -19,7 +20,8 @@ pub fn launch<'a>(host: &'a Host, node: &'a Node, role: Role, directory: &str) -
     let shipped = fs::read_to_string(repository("nomad/plugin.hcl")).unwrap();
     let libraries = succeed(Command::new("ldd").args([stage().shim(), stage().tenant()]));
     let files = libraries.split_whitespace().filter(|it| it.starts_with('/') && !it.ends_with(':'));
-    let chroot: String = files.map(|file| format!("{file:?} = {file:?}\n")).collect();
+    let entry = |file| format!("{:?} = {file:?}\n", fs::canonicalize(file).unwrap());
+    let chroot: String = BTreeSet::from_iter(files).into_iter().map(entry).collect();
     let (root, plugins) = (stage().root(), stage().plugins());
     let own = format!(
         r#"plugin_dir = {plugins:?}
