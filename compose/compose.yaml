@@ -52,7 +52,7 @@ services:
     volumes:
       - pipes:/run/mps-shim
 
-  # A batch job with the shim built in. After a fault it exits with 75, and Docker starts it again.
+  # A batch job with the shim built in. After a fault or an evacuation it exits with 75, and Docker starts it again.
   trainer:
     <<: *tenant
     build: ../docker/tenant
@@ -61,6 +61,7 @@ services:
       MPS_SHIM_GPU_MEMORY: 4G
       MPS_SHIM_PRIORITY: low
       MPS_SHIM_GPU_SHARE: 40
+      MPS_SHIM_EVACUATED_STATUS: 75
       MPS_SHIM_NAME: trainer
       # With a name here, it shares an MPS server only with tenants that give the same.
       MPS_SHIM_CELL: ${TRAINER_CELL:-}
@@ -78,6 +79,7 @@ services:
       MPS_SHIM_GPU_MEMORY: 2G
       MPS_SHIM_PRIORITY: low
       MPS_SHIM_GPU_SHARE: 40
+      MPS_SHIM_EVACUATED_STATUS: 75
       MPS_SHIM_NAME: worker
       MPS_SHIM_ON_FAULT: restart
 

@@ -255,3 +255,17 @@ tests:
           - exp_labels: {severity: warning, gpu: g, tenant: web, priority: normal}
             exp_annotations:
               summary: Kernels of web wait long for g. Give it --priority high, or give its neighbours --priority low and a --gpu-share.
+
+  - name: a long wait is reported until the tenant starts
+    interval: 1m
+    input_series:
+      - {series: 'mps_shim_daemon_longest_waiting_seconds{gpu="g"}', values: 0+60x17 0}
+    alert_rule_test:
+      - {alertname: MpsTenantWaitingLong, eval_time: 14m, exp_alerts: []}
+      - alertname: MpsTenantWaitingLong
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, gpu: g}
+            exp_annotations:
+              summary: A tenant has waited over 15 minutes to start on g. mps-shim ps says who, and for what.
+      - {alertname: MpsTenantWaitingLong, eval_time: 18m, exp_alerts: []}

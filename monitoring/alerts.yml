@@ -114,6 +114,12 @@ groups:
         annotations:
           summary: "Kernels of {{ $labels.tenant }} wait long for {{ $labels.gpu }}. Give it --priority high, or give its neighbours --priority low and a --gpu-share."
 
+      - alert: MpsTenantWaitingLong
+        expr: mps_shim_daemon_longest_waiting_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenant has waited over 15 minutes to start on {{ $labels.gpu }}. mps-shim ps says who, and for what."
+
       - alert: MpsGpuSplit
         expr: mps_shim_daemon_split_seconds > 3600
         labels: {severity: info}

@@ -3,6 +3,7 @@
 
 mod cli;
 mod commands;
+mod naming;
 
 use std::process::ExitCode;
 

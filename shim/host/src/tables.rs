@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use mps_shim_console::values::printable;
 use mps_shim_protocol::Departure;
 use mps_shim_protocol::share::mebibytes as size;
-use mps_shim_protocol::status::host::{Card, History, Listing, Server, Tenant, qualified};
+use mps_shim_protocol::status::host::{Card, History, Listing, Run, Server, Tenant, qualified};
 use mps_shim_serve::text::{listed, page, table};
 
 const SHORT_ID: usize = 12;
@@ -70,7 +70,12 @@ fn heading(card: &Card) -> Vec<String> {
     let available = card.memory_available_bytes.map(|it| format!(", and {} available", size(it)));
     let has_budgets =
         card.memory_reserved_bytes > 0 || card.waiting.iter().any(|it| it.budget_bytes.is_some());
+    let cordon = card.cordon_age_seconds.map(|seconds| {
+        let reason = card.cordon_reason.as_ref().map(|reason| format!(": {reason}"));
+        format!("cordoned {} ago{}", age(seconds), reason.unwrap_or_default())
+    });
     let notes = [
+        cordon,
         card.detail.clone(),
         has_budgets.then(|| {
             format!(
@@ -179,6 +184,45 @@ pub fn history(history: &History) -> String {
     lines.extend(headed(["FAULTED", "GPU", "CELL", "CULPRIT", "CAUSE", "VICTIMS"], faults));
     lines.extend(history.faults.is_empty().then(|| "no faults".into()));
     page(&lines)
+}
+
+/// A paragraph for each run, for `history NAME`.
+pub fn runs(runs: &[Run]) -> String {
+    let paragraph = |run: &Run| {
+        let id: String = run.id.chars().take(SHORT_ID).collect();
+        let allocation = run.allocation.as_ref().map(|id| format!(", allocation {id}"));
+        let gpu: String = run.gpu.chars().take(SHORT_ID).collect();
+        let name = qualified(&run.tenant, run.project.as_deref());
+        let heading = format!("{name} (id {id}{}) on {gpu}", allocation.unwrap_or_default());
+
+        let waited = run.waited_seconds.map_or("so far".into(), age);
+        let waits = run.waited_for.iter().enumerate().map(|(position, reason)| match position {
+            0 => ("waited", format!("{waited}: {reason}")),
+            _ => ("", format!("then {reason}")),
+        });
+        let budget = run.budget_bytes.map(|bytes| format!(", of a budget of {}", size(bytes)));
+        let peak = Some(run.peak_memory_bytes).filter(|&bytes| bytes > 0).map(size);
+        let status = run.exit_status.map_or("unknown".into(), |status| status.to_string());
+        let rest = [
+            ("started", run.started_unix_seconds.map(time)),
+            ("peak memory", peak.map(|peak| peak + &budget.unwrap_or_default())),
+            (
+                "ended",
+                run.ended_unix_seconds.map(|it| format!("{}, with status {status}", time(it))),
+            ),
+            ("ended by", run.ended_by.clone()),
+        ];
+        let facts = iter::once(("asked", time(run.asked_unix_seconds)))
+            .chain(waits)
+            .chain(rest.into_iter().filter_map(|(label, text)| Some((label, text?))));
+        let facts = facts.map(|(label, text)| format!("  {label:<11}  {text}"));
+        iter::once(heading)
+            .chain(facts)
+            .map(|line| printable(&line))
+            .chain([String::new()])
+            .collect::<Vec<_>>()
+    };
+    page(&runs.iter().flat_map(paragraph).collect::<Vec<_>>())
 }
 
 /// Nothing if there are no rows.

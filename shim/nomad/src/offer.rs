@@ -115,7 +115,8 @@ fn closure(card: &Card, has_figures: bool) -> Option<Closure> {
         let reason = format!("the daemon cannot tell how much memory GPU {gpu} has free");
         return (!has_figures).then_some(Closure { reason, is_lasting: false });
     }
-    let detail = card.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
+    let detail = card.cordon_reason.as_ref().or(card.detail.as_ref());
+    let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();
     Some(Closure {
         reason: format!("GPU {gpu} is {state}{detail}"),
         is_lasting: card.cordon.is_some() || is_one_of([State::Lost, State::NeedsReset]),

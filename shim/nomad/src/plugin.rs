@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use futures_util::{Stream, stream};
-use mps_shim_serve::operator::Daemon;
+use mps_shim_serve::operator::{Daemon, USUAL_DIRECTORY};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
@@ -33,7 +33,7 @@ impl Plugin {
     }
 
     fn directory(&self) -> &Path {
-        self.directory.get().map_or(Path::new(settings::USUAL_DIRECTORY), PathBuf::as_path)
+        self.directory.get().map_or(Path::new(USUAL_DIRECTORY), PathBuf::as_path)
     }
 
     /// The devices now, and again at each change. It never fails or ends, because Nomad would then

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use mps_shim_serve::operator::USUAL_DIRECTORY;
 use serde::Deserialize;
 
 use crate::messages::{BlockSpec, Schema, SettingSpec, Spec};
 
 const DIRECTORY: &str = "directory";
-pub const USUAL_DIRECTORY: &str = "/run/mps-shim";
 
 #[derive(Default, Deserialize)]
 struct Block {

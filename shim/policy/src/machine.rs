@@ -8,7 +8,7 @@ use mps_shim_protocol::Departure;
 use mps_shim_protocol::status::tenant::Snapshot;
 use nix::unistd::Pid;
 
-use crate::event::{Action, Event, Note};
+use crate::event::{Action, Cause, Event, Note};
 use crate::rules::Rules;
 use crate::snapshot;
 use crate::stopping::Stopping;
@@ -132,8 +132,10 @@ fn start(event: Event, turn: &mut Turn) -> Option<Phase> {
         Event::Signal(signal) if turn.rules.ends_the_wait(signal) => {
             turn.act(Action::Exit(Exit::Signal(signal)))
         }
-        Event::StopCommand | Event::StopDirective(_) => {
-            turn.act(Action::Exit(Exit::Signal(libc::SIGTERM)))
+        Event::StopCommand => turn.act(Action::Exit(Exit::Signal(libc::SIGTERM))),
+        Event::StopDirective(_) => {
+            let chosen = turn.rules.evacuated_status.map(Exit::Code);
+            turn.act(Action::Exit(chosen.unwrap_or(Exit::Signal(libc::SIGTERM))))
         }
         Event::Linked { client, .. } | Event::Held { client, .. } => {
             turn.act(Action::Release(client))
@@ -154,7 +156,10 @@ fn conclude(
     turn.actions.extend(stopped.workload.clients.ids().map(Action::Release));
     let restarts = turn.counters.restarts;
     if !stopped.will_restart(turn.rules) {
-        turn.act(Action::Exit(exit));
+        // A workload that had ended by itself before the order came keeps its own status.
+        let was_ordered = matches!(stopped.timeline.cause, Cause::Directive(_));
+        let chosen = turn.rules.evacuated_status.filter(|_| was_ordered);
+        turn.act(Action::Exit(chosen.map_or(exit, Exit::Code)));
     } else if turn.rules.max_restarts.is_some_and(|limit| restarts >= limit) {
         turn.actions.extend([Action::Log(Note::OutOfRestarts(restarts)), Action::Exit(exit)]);
     } else {

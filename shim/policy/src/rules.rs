@@ -18,6 +18,8 @@ pub struct Rules {
     /// `None` when there is no heartbeat.
     pub stall_timeout: Option<Duration>,
     pub on_unprotected: OnUnprotected,
+    /// The status after a stop that the host's daemon ordered, in place of the workload's.
+    pub evacuated_status: Option<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

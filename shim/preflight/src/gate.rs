@@ -16,8 +16,8 @@ use crate::check::{Id, Status};
 use crate::pipe::PipeDirectory;
 use crate::progress::SeenGpu;
 use crate::survey::Survey;
-use crate::visible_devices;
 use crate::wait::Wait;
+use crate::{memory_limit, visible_devices};
 
 /// A survey says nothing of MPS after a longer wait than this.
 const SURVEY_LIFETIME: Duration = Duration::from_millis(250);
@@ -127,11 +127,9 @@ fn passed(survey: Survey, grant: Grant) -> Passed {
     let (unprotected, others): (Vec<_>, Vec<_>) =
         warnings.partition(|check| [Id::Agent, Id::Escrow].contains(&check.id));
     others.iter().for_each(|check| warn!("{check}"));
-    info!(
-        gpus = survey.get(Id::VisibleDevices).detail,
-        memory_limit = survey.get(Id::MemoryLimit).detail,
-        "MPS is ready"
-    );
+    let memory_limit = (grant.terms.as_ref().and_then(memory_limit::set_by_daemon))
+        .unwrap_or_else(|| survey.get(Id::MemoryLimit).detail.clone());
+    info!(gpus = survey.get(Id::VisibleDevices).detail, memory_limit, "MPS is ready");
     Passed {
         mps_required: true,
         unprotected: unprotected.first().map(ToString::to_string),

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::share::{Share, Terms};
-use crate::{Code, Departure};
+use crate::{Code, Departure, Gpu};
 
 /// The daemon's `SOCK_SEQPACKET` socket in each pipe directory.
 pub const SOCKET: &str = "mps-shim";
@@ -15,6 +15,8 @@ pub const STANDING_ORDERS: &str = "mps-shim.orders";
 pub const VERSION: u32 = 1;
 /// In bytes, for the name of a tenant. A shim shortens a longer one.
 pub const LONGEST_NAME: usize = 200;
+/// In bytes, for the reason of a cordon.
+pub const LONGEST_REASON: usize = 200;
 /// The variable in which the Nomad plugin lists a task's [`Hello::nomad_devices`], with commas.
 pub const NOMAD_DEVICES: &str = "MPS_SHIM_NOMAD_DEVICES";
 
@@ -58,6 +60,29 @@ pub enum Notice {
     Waited {
         micros: u64,
     },
+    /// The memory limit that this client gave the driver, whatever the shim's own was.
+    Limited {
+        client: u64,
+        limit: ClientLimit,
+    },
+    /// A stop has begun. The cause reads on from "stopping: ".
+    Stopping {
+        cause: String,
+    },
+    /// This run of the workload is over. The shim exits with the status, or starts another run.
+    Ended {
+        status: u8,
+        /// The shim's error, if it ends with one.
+        failure: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ClientLimit {
+    /// Its `CUDA_MPS_PINNED_DEVICE_MEM_LIMIT`.
+    pub text: Option<String>,
+    /// In the order in which that counts them.
+    pub gpus: Vec<Gpu>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

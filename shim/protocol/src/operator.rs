@@ -39,18 +39,31 @@ pub enum Order {
     Cordon(String),
     Uncordon(String),
     Evacuate(String),
+    /// A cordon or an evacuation with a reason, which a daemon of an earlier release refuses.
+    Close {
+        gpu: String,
+        is_evacuation: bool,
+        reason: String,
+    },
     Replace(String),
     Isolate(String),
     Release(String),
+    /// Both are as in the listing, and the name has its project.
+    Stop {
+        name: String,
+        id: String,
+    },
 }
 
 impl Order {
     pub fn gpu(&self) -> Option<&str> {
         match self {
-            Self::Cordon(gpu) | Self::Uncordon(gpu) | Self::Evacuate(gpu) | Self::Replace(gpu) => {
-                Some(gpu)
-            }
-            Self::Isolate(_) | Self::Release(_) => None,
+            Self::Cordon(gpu)
+            | Self::Uncordon(gpu)
+            | Self::Evacuate(gpu)
+            | Self::Replace(gpu)
+            | Self::Close { gpu, .. } => Some(gpu),
+            Self::Isolate(_) | Self::Release(_) | Self::Stop { .. } => None,
         }
     }
 }

@@ -14,11 +14,13 @@ use tokio::time::timeout;
 
 use crate::connections::CONNECTION_TIME;
 
+pub const USUAL_DIRECTORY: &str = "/run/mps-shim";
+
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Daemon {
     /// The daemon's --directory
-    #[arg(long, global = true, env = "MPS_SHIM_DIRECTORY", default_value = "/run/mps-shim")]
+    #[arg(long, global = true, env = "MPS_SHIM_DIRECTORY", default_value = USUAL_DIRECTORY)]
     directory: PathBuf,
 }
 

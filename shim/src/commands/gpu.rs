@@ -2,15 +2,16 @@ use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_console::values::{duration, printable};
-use mps_shim_mps::gpus;
+use mps_shim_protocol::host::LONGEST_REASON;
 use mps_shim_protocol::operator::Order;
 use mps_shim_protocol::status::daemon::State;
-use mps_shim_protocol::status::host::{Card, Client, Cordon, Listing, Tenant, qualified};
+use mps_shim_protocol::status::host::{Card, Client, Cordon, Tenant, qualified};
 use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::text::listed;
 use tokio::time::sleep;
 
 use super::{block_on, print};
+use crate::naming::chosen_gpus;
 
 const POLL: Duration = Duration::from_millis(50);
 /// A server's start and its trial client each have a deadline within this.
@@ -28,14 +29,21 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// Admit no new tenant
-    Cordon(Which),
-    /// Admit tenants again
+    /// Make new tenants wait; running ones run on
+    Cordon {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        why: Why,
+    },
+    /// End a cordon or an evacuation, so that waiting tenants start
     Uncordon(Which),
     /// Cordon it, and stop its tenants and then its servers; exit 0 once it is free, or else 1
     Evacuate {
         #[command(flatten)]
         which: Which,
+        #[command(flatten)]
+        why: Why,
         /// How long to wait; the evacuation goes on afterwards [default: as long as its shims may take]
         #[arg(long, value_name = "DURATION", value_parser = duration)]
         timeout: Option<Duration>,
@@ -50,18 +58,47 @@ struct Which {
     gpu: String,
 }
 
+#[derive(clap::Args)]
+struct Why {
+    /// Shown by `ps`, and in the log of each tenant that has to wait or stop
+    #[arg(long, env = "MPS_SHIM_REASON", value_name = "TEXT", value_parser = reason)]
+    reason: Option<String>,
+}
+
+fn reason(text: &str) -> Result<String, String> {
+    match text.trim() {
+        text if text.len() <= LONGEST_REASON => Ok(text.into()),
+        _ => Err(format!("it is longer than {LONGEST_REASON} bytes; shorten it")),
+    }
+}
+
+impl Verb {
+    fn order(&self, gpu: String) -> Order {
+        let reason = |why: &Why| why.reason.clone().filter(|reason| !reason.is_empty());
+        match self {
+            Self::Cordon { why, .. } | Self::Evacuate { why, .. } => {
+                match (reason(why), matches!(self, Self::Evacuate { .. })) {
+                    (Some(reason), is_evacuation) => Order::Close { gpu, is_evacuation, reason },
+                    (None, true) => Order::Evacuate(gpu),
+                    (None, false) => Order::Cordon(gpu),
+                }
+            }
+            Self::Uncordon(_) => Order::Uncordon(gpu),
+            Self::Replace(_) => Order::Replace(gpu),
+        }
+    }
+}
+
 pub fn run(Args { verb, daemon }: Args) -> Outcome {
     block_on(async {
-        let (which, order): (_, fn(String) -> Order) = match &verb {
-            Verb::Cordon(which) => (which, Order::Cordon),
-            Verb::Uncordon(which) => (which, Order::Uncordon),
-            Verb::Evacuate { which, .. } => (which, Order::Evacuate),
-            Verb::Replace(which) => (which, Order::Replace),
-        };
+        let (Verb::Cordon { which, .. }
+        | Verb::Uncordon(which)
+        | Verb::Evacuate { which, .. }
+        | Verb::Replace(which)) = &verb;
         // One GPU's trouble must not leave the others without their order.
         let (mut ordered, mut failures) = (Vec::new(), Vec::new());
-        for card in chosen(daemon.list().await?, &which.gpu)? {
-            match give_order(&daemon, &card, order).await {
+        for card in chosen_gpus(daemon.list().await?.gpus, &which.gpu)? {
+            match give_order(&daemon, &card, &verb).await {
                 Ok(()) => ordered.push(card),
                 Err(failure) => failures.push(about(&card, failure)),
             }
@@ -69,7 +106,7 @@ pub fn run(Args { verb, daemon }: Args) -> Outcome {
         let (began, mut all_done) = (Instant::now(), true);
         for card in &ordered {
             let is_done = match verb {
-                Verb::Cordon(_) => say(card, "is cordoned").map(|()| true),
+                Verb::Cordon { .. } => say(card, "is cordoned").map(|()| true),
                 Verb::Uncordon(_) => open(&daemon, card).await,
                 Verb::Evacuate { timeout, .. } => evacuate(&daemon, card, began, timeout).await,
                 Verb::Replace(_) => replace(&daemon, card).await,
@@ -84,30 +121,17 @@ pub fn run(Args { verb, daemon }: Args) -> Outcome {
     })
 }
 
-async fn give_order(
-    daemon: &Daemon,
-    card: &Card,
-    order: fn(String) -> Order,
-) -> Result<(), Failure> {
+async fn give_order(daemon: &Daemon, card: &Card, verb: &Verb) -> Result<(), Failure> {
     if card.uuid.is_empty() {
         let message = "it has been lost since before the daemon's start, so its UUID is unknown; \
             give the order again once `mps-shim ps` shows one";
         return Err(Failure::new(Exit::WrongSettings, message));
     }
-    daemon.order(order(card.uuid.clone())).await
+    daemon.order(verb.order(card.uuid.clone())).await
 }
 
 fn about(card: &Card, failure: Failure) -> Failure {
     Failure::new(failure.exit, format!("GPU {}: {}", card.alias(), failure.message))
-}
-
-fn chosen(listing: Listing, names: &str) -> Result<Vec<Card>, Failure> {
-    if names.trim().eq_ignore_ascii_case("all") {
-        return Ok(listing.gpus);
-    }
-    let aliases = names.split(',').map(|name| Ok(gpus::find(&listing.gpus, name)?.alias()));
-    let aliases = aliases.collect::<Result<Vec<_>, Failure>>()?;
-    Ok(listing.gpus.into_iter().filter(|card| aliases.contains(&card.alias())).collect())
 }
 
 fn say(card: &Card, words: &str) -> Result<(), Failure> {

@@ -8,12 +8,15 @@ use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::text;
 
 use super::{block_on, print};
+use crate::naming::chosen_gpus;
 
 const REDRAW: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Show only this one: an index, a UUID or its beginning, or several with commas
+    gpu: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -41,8 +44,16 @@ pub fn run(args: Args) -> Outcome {
 }
 
 async fn page(args: &Args) -> Result<String, Failure> {
+    if args.json && args.gpu.is_none() {
+        // As it comes, with any fields that this release does not know.
+        return Ok(text::json(&args.daemon.ask(&Request::List).await?));
+    }
+    let mut listing = args.daemon.list().await?;
+    if let Some(names) = &args.gpu {
+        listing.gpus = chosen_gpus(listing.gpus, names)?;
+    }
     Ok(match args.json {
-        true => text::json(&args.daemon.ask(&Request::List).await?),
-        false => tables::listing(&args.daemon.list().await?),
+        true => text::json(&serde_json::to_value(listing)?),
+        false => tables::listing(&listing),
     })
 }

@@ -1,8 +1,10 @@
+use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_console::values::Brief;
 use mps_shim_linux::process::Process;
+use mps_shim_protocol::status::Status;
 use mps_shim_serve::socket::{Shim, Target};
 use tokio::time::timeout;
 
@@ -25,6 +27,9 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     block_on(async {
         let shim = args.target.find().await?;
+        if !args.target.is_named() && io::stdin().is_terminal() && !is_confirmed(&shim).await? {
+            return Err(Failure::new(Exit::NEGATIVE, "nothing was stopped"));
+        }
         // Opened before the request, whose answer then proves that the pid was still the shim's.
         let process = args.wait.then(|| Process::with_pidfd(shim.pid())).transpose();
         let process = process.map_err(|error| {
@@ -38,6 +43,25 @@ pub fn run(args: Args) -> Outcome {
             None => Ok(Exit::SUCCESS),
         }
     })
+}
+
+/// On a host, the only shim is the daemon. Someone who types a bare `stop` there may mean a tenant.
+async fn is_confirmed(shim: &Shim) -> Result<bool, Failure> {
+    let Ok(Status::Daemon(daemon)) = shim.status().await else { return Ok(true) };
+    let consequence = match daemon.keeps_servers {
+        true => "Tenants run on, but nothing holds their memory or admits new ones with budgets.",
+        false => "Every tenant that is still running then loses its MPS server.",
+    };
+    write!(
+        io::stderr(),
+        "This stops the daemon (pid {}), which serves this host's GPUs. {consequence}\n\
+         To stop one tenant, use `mps-shim tenant stop NAME`.\n\
+         Stop the daemon? [y/N] ",
+        daemon.pid
+    )?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
 
 async fn wait(shim: &Shim, process: &Process) -> Outcome {

@@ -11,6 +11,7 @@ use mps_shim_linux::packet::{self, Packet};
 use mps_shim_linux::process::Process;
 use mps_shim_policy::{ClientId, Event};
 use mps_shim_preflight::memory_limit;
+use mps_shim_protocol::host::ClientLimit;
 use mps_shim_protocol::{Destination, MAX_FRAME, Order, OwnLimits, Report, decode, encode};
 use nix::sys::socket::{MsgFlags, send};
 use nix::unistd::Pid;
@@ -184,6 +185,11 @@ impl Link {
                     let pid = self.pid.as_raw();
                     tracing::warn!(pid, reason, "client lacks the memory limit that was meant");
                 }
+                let limit = ClientLimit { text: text.clone(), gpus: gpus.clone() };
+                self.registration
+                    .as_ref()
+                    .unwrap_or(&tenant.routes.own)
+                    .report_limit(self.pid, limit);
             }
             _ => {}
         }

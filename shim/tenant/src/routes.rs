@@ -129,6 +129,11 @@ impl Routes {
         [&self.own].into_iter().chain(&*self.others.borrow()).any(|it| it.is_covered(pid))
     }
 
+    pub fn report_end(&self, exit: Exit, failure: Option<&str>) {
+        let others = self.others.borrow();
+        [&self.own].into_iter().chain(&*others).for_each(|it| it.report_end(exit, failure));
+    }
+
     pub fn pass_on(&self, note: &Note) {
         [&self.own].into_iter().chain(&*self.others.borrow()).for_each(|it| it.pass_on(note));
     }

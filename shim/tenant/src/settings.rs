@@ -1,6 +1,5 @@
 //! The options of `run`, and the rules that follow from them.
 
-use std::env;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -9,9 +8,9 @@ use mps_shim_console::values::{self, Brief, Limit, choice, duration, signal_name
 use mps_shim_linux::User;
 use mps_shim_policy::{OnFault, OnUnprotected, Rules};
 use mps_shim_preflight::gate::MpsMode;
-use mps_shim_preflight::share;
+use mps_shim_preflight::{setting, share};
 use mps_shim_protocol::Timing;
-use mps_shim_protocol::host::cell_name;
+use mps_shim_protocol::host::{NOMAD_DEVICES, cell_name};
 use mps_shim_serve::http;
 use nix::unistd::{getegid, geteuid};
 
@@ -45,6 +44,9 @@ pub struct Settings {
     /// The signal that the workload gets on a stop [default: the one received]
     #[arg(long, env = "MPS_SHIM_STOP_SIGNAL", value_name = "SIGNAL", value_parser = workload_signal)]
     stop_signal: Option<i32>,
+    /// The exit status when the operator evacuates the GPU or stops the tenant, so that a scheduler does not take the job for finished [default: the workload's, or 75 under the Nomad plugin]
+    #[arg(long, env = "MPS_SHIM_EVACUATED_STATUS", value_name = "N", value_parser = status)]
+    evacuated_status: Option<u8>,
     /// How long to keep a client's GPU memory mapped after it dies without draining
     #[arg(long, env = "MPS_SHIM_CRASH_HOLD", value_name = "TIME", default_value = "3s", value_parser = duration)]
     pub(crate) crash_hold: Duration,
@@ -93,7 +95,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn resolve(&self) -> Result<(Rules, Timing), Failure> {
-        let under_nomad = env::var_os("NOMAD_ALLOC_ID").is_some_and(|id| !id.is_empty());
+        let under_nomad = setting("NOMAD_ALLOC_ID").is_some();
         let stop_timeout = self.stop_timeout.unwrap_or(if under_nomad {
             STOP_TIMEOUT_UNDER_NOMAD
         } else {
@@ -119,6 +121,7 @@ impl Settings {
             ));
         }
 
+        let for_nomad = setting(NOMAD_DEVICES).map(|_| Exit::GpuFault.code());
         let rules = Rules {
             stop_timeout,
             drain_timeout,
@@ -132,6 +135,7 @@ impl Settings {
             fault_grace: self.fault_grace,
             stall_timeout: heartbeat.map(|_| self.stall_timeout),
             on_unprotected: self.on_unprotected,
+            evacuated_status: self.evacuated_status.or(for_nomad),
         };
         let longest_stop = max_stop_timeout.max(drain_timeout + self.fault_grace);
         Ok((rules, Timing { heartbeat, drain: drain_timeout, stop: longest_stop }))
@@ -214,4 +218,8 @@ fn interval(text: &str) -> Result<Limit, String> {
 
 fn count(text: &str) -> Result<u64, String> {
     text.trim().parse().map_err(|_| "it is not a count; write a whole number such as 5".into())
+}
+
+fn status(text: &str) -> Result<u8, String> {
+    text.trim().parse().map_err(|_| "it is no exit status; write a number from 0 to 255".into())
 }

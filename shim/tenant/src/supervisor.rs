@@ -39,6 +39,10 @@ impl Supervisor {
         self.open_gate(Duration::ZERO);
         loop {
             if let Break(outcome) = self.turn(&mut inputs).await {
+                match &outcome {
+                    Ok(exit) => self.tenant.routes.report_end(*exit, None),
+                    Err(it) => self.tenant.routes.report_end(it.exit, Some(&it.message)),
+                }
                 return outcome;
             }
         }
@@ -117,6 +121,7 @@ impl Supervisor {
                     messages::write(note, |pid| self.tenant.routes.is_covered(pid));
                 }
                 Action::Restart { after } => {
+                    self.tenant.routes.report_end(Exit::GpuFault, None);
                     messages::restarting(after);
                     self.open_gate(after);
                 }

@@ -18,6 +18,7 @@ const DRIVER_KEYS: &str = "add-host=extra_hosts cap-add cap-drop dns=dns_servers
     pid=pid_mode pids-limit privileged read-only=readonly_rootfs runtime security-opt \
     storage-opt=storage_opt.0 sysctl=sysctl.0 tty userns=userns_mode uts=uts_mode volume-driver \
     workdir=work_dir";
+const EVACUATED_STATUS: &str = "MPS_SHIM_EVACUATED_STATUS";
 /// Where a client cuts `kill_timeout` short, unless it is set up otherwise.
 const USUAL_MAX_KILL_TIMEOUT: i64 = 30;
 
@@ -130,6 +131,11 @@ impl Job {
             .any(|kind| self.config[format!("{kind}_mode")].is_string())
         {
             self.notes.push("From Nomad 2.0.4 the client's docker plugin needs allow_privileged or allowed_modes.".into());
+        }
+        // Nomad would take a batch job that exits with 0 on an evacuation for finished.
+        if !matches!(self.restart, Restart::Always) && self.task["env"][EVACUATED_STATUS].is_null()
+        {
+            self.set_variable(EVACUATED_STATUS, "75");
         }
         escape_for_client(&mut self.config);
         let mut in_task = vec![block("config", &self.config, &[])];

@@ -39,13 +39,17 @@ use self::servers::Running;
 use self::shims::Link;
 use self::store::Store;
 use self::watch::{Change, Watch};
-use crate::machine::{Action, ClientId, Event, Machine, ServerId, ShimId, Stored, Time};
+use crate::machine::{
+    Action, ClientId, Event, Machine, ServerId, ShimId, Stored, StoredHistory, Time,
+};
 use crate::options::Rules;
 
 /// For changes to the directory that the kernel does not report.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(1);
 /// After a change that the kernel does report. An `rm -r` gets to finish, and a busy tenant can't keep us busy.
 const REPAIR_DELAY: Duration = Duration::from_millis(10);
+/// The least time between two writes of the history. A SIGKILL loses what came since the last.
+const HISTORY_INTERVAL: Duration = Duration::from_millis(900);
 /// For a log whose writes the kernel does not report.
 const LOG_POLL: Duration = Duration::from_millis(20);
 
@@ -53,7 +57,8 @@ pub struct Host {
     pub rules: Rules,
     machine: RefCell<Machine>,
     root: Root,
-    store: RefCell<Store>,
+    store: RefCell<Store<Stored>>,
+    history_store: RefCell<Store<StoredHistory>>,
     servers: RefCell<BTreeMap<ServerId, Running>>,
     clients: RefCell<BTreeMap<ClientId, Followed>>,
     keepers: RefCell<BTreeMap<ClientId, Rc<Process>>>,
@@ -87,9 +92,10 @@ impl Host {
         let first_server = 100_000 + (RandomState::new().hash_one(()) % 800_000) as u32;
         let host = Rc::new(Self {
             rules,
-            machine: Machine::new(rules, ledger, first_server, now).into(),
+            machine: Machine::new(rules, ledger, Store::load(&root), first_server, now).into(),
             root,
             store: RefCell::default(),
+            history_store: RefCell::default(),
             servers: RefCell::default(),
             clients: RefCell::default(),
             keepers: RefCell::default(),
@@ -115,10 +121,14 @@ impl Host {
 
     pub async fn run(self: Rc<Self>) -> Outcome {
         self.listen_for_operators().map_err(wrong_settings)?;
-        let mut repair_at = Time::ZERO;
+        let (mut repair_at, mut history_saved) = (Time::ZERO, Time::ZERO);
         while !self.has_ended.get() {
             if self.now() >= repair_at {
                 self.repair_directory();
+                if self.now() >= history_saved + HISTORY_INTERVAL {
+                    self.save_history();
+                    history_saved = self.now();
+                }
                 repair_at = self.now() + REPAIR_INTERVAL;
                 continue;
             }
@@ -138,6 +148,7 @@ impl Host {
             }
         }
         self.stop_listening();
+        self.save_history();
         let failure = self.failure.take().map(|why| Failure::new(Exit::MpsUnavailable, why));
         failure.map_or(Ok(Exit::SUCCESS), Err)
     }
@@ -184,7 +195,7 @@ impl Host {
     fn save(&self) {
         let (machine, mut store) = (self.machine(), self.store.borrow_mut());
         let stored = machine.stored();
-        if store.has_other_ledger(&stored) {
+        if store.written().is_none_or(|written| written.ledger != stored.ledger) {
             for group in 0..self.root.group_count() {
                 self.root.set_orders(group, &machine.standing_orders(group));
             }
@@ -192,6 +203,12 @@ impl Host {
             let _ = self.root.post_orders();
         }
         store.save(stored, &self.root);
+    }
+
+    fn save_history(&self) {
+        let mut store = self.history_store.borrow_mut();
+        store.notice_removal(&self.root);
+        store.save(self.machine().stored_history(), &self.root);
     }
 
     /// What follows at once is added to `events`.

@@ -89,7 +89,11 @@ impl Host {
             ));
         }
         self.machine().objection(&order).map_or(Ok(()), Err)?;
+        let is_stored = !matches!(order, Order::Stop { .. });
         self.handle(Event::Ordered(order));
+        if !is_stored {
+            return Ok(());
+        }
         let trouble = self.store.borrow().trouble.clone();
         trouble
             .or_else(|| self.root.post_orders().err().map(|error| error.to_string()))

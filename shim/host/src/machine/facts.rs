@@ -101,7 +101,7 @@ pub fn isolation_cell(tenant: &str) -> String {
 pub const PRIORITY_CELL: &str = "priority:high";
 
 /// What a tenant is known by, from one container to the next. It is shown as `project/name`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TenantName {
     pub name: String,
     /// Its Compose project.
@@ -224,10 +224,11 @@ pub struct Restricted {
 }
 
 /// What admission knows of a tenant that has registered.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Applicant {
     pub name: TenantName,
     pub id: String,
+    pub allocation: Option<String>,
     /// As the tenant wrote it.
     pub cell: Option<String>,
     pub share: Share,

@@ -7,8 +7,8 @@ use mps_shim_protocol::share::Priority;
 use mps_shim_protocol::status::daemon::{self, ControlDaemon, State};
 use mps_shim_protocol::status::host::{self, Blindness, Card, Cordon, History, Listing, Tenant};
 
-use super::Machine;
 use super::facts::{ClientId, Place, ShimId, TenantName, Time, seconds};
+use super::{Machine, limit_in_force};
 
 impl Machine {
     pub fn stop_deadline(&self) -> Option<Time> {
@@ -95,7 +95,11 @@ impl Machine {
     }
 
     pub fn history(&self) -> History {
-        History { faults: self.blame.faults(), departures: self.tenants.departures() }
+        History {
+            faults: self.blame.faults(),
+            departures: self.tenants.departures(),
+            runs: self.journal.runs(),
+        }
     }
 
     pub fn listing(&self, now: Time) -> Listing {
@@ -122,6 +126,7 @@ impl Machine {
             }
             cordon => cordon,
         };
+        let note = self.admission.cordon_note(&self.groups[group]);
         let stopping = self.stop_deadline().map(|_| daemon::Phase::Stopping.to_string());
         let usage = self.capacity.usage(&card.uuid);
         // The figures don't say whose a server is. So one counts only when we have none.
@@ -147,6 +152,8 @@ impl Machine {
             state: cordon.map(|it| it.to_string()).or(stopping).unwrap_or(state.to_string()),
             detail,
             cordon,
+            cordon_reason: note.and_then(|it| it.reason.clone()),
+            cordon_age_seconds: note.map(|it| seconds(Time::from_secs(it.since), now)),
             blind: self.blindness(group),
             memory_used_bytes: usage.and_then(|usage| usage.used_bytes),
             memory_total_bytes: usage.and_then(|usage| usage.total_bytes),
@@ -168,7 +175,8 @@ impl Machine {
 
     fn tenant_rows(&self, group: usize, card: &gpus::Card, now: Time) -> Vec<Tenant> {
         let cell_of = |server| self.servers.place_of(server)?.cell;
-        let default_limit = self.rules.limits.memory_limit.map(|size| format!("{size}M"));
+        let daemon_limit = self.rules.limits.memory_limit.map(|size| size << 20);
+        let ordinal = self.groups[group].gpus().position(|it| *it == card.uuid).unwrap_or(0);
         let mut rows = Vec::new();
         for row in self.tenants.rows(group, self.capacity.usage(&card.uuid), cell_of) {
             let (mut tenant, shim) = (row.tenant, row.shim);
@@ -184,7 +192,8 @@ impl Machine {
             tenant.wait_seconds = tenant.wait_seconds.filter(|_| !tenant.clients.is_empty());
             tenant.cell = lease.filter(|it| it.group == group).map_or(tenant.cell, |it| it.cell);
             tenant.waiting = shim.and_then(|shim| self.admission.why_waiting(shim));
-            tenant.memory_limit = tenant.memory_limit.or(default_limit.clone());
+            tenant.memory_limit =
+                limit_in_force::describe(&tenant, &row.limits, (ordinal, &card.uuid), daemon_limit);
             tenant.faults_blamed = self.blame.faults_of(&name);
             tenant.age_seconds = seconds(row.born, now);
             rows.push(tenant);

@@ -2,7 +2,7 @@
 //!
 //! Five modules each own a part of the state, and none of them knows another. This file routes each
 //! event to its owner, passes on what one module has learned to those that need it, and then lets
-//! each compare how things are with how they should be.
+//! each compare how things are with how they should be. A journal listens in, for `history`.
 
 mod admission;
 mod blame;
@@ -10,7 +10,9 @@ mod capacity;
 mod conditions;
 mod event;
 mod facts;
+mod journal;
 mod life;
+mod limit_in_force;
 mod listing;
 mod orders;
 mod servers;
@@ -31,9 +33,10 @@ use self::capacity::Capacity;
 use self::conditions::{Surroundings, slots_in_use};
 pub use self::event::{Action, Adopted, Attach, Event};
 pub use self::facts::{ClientId, Group, Identity, Place, ServerId, ShimId, Time, tenant_name};
+use self::journal::Journal;
 use self::life::Life;
 use self::servers::Servers;
-pub use self::stored::{Keeper, Ledger, Stored, StoredServer};
+pub use self::stored::{Keeper, Ledger, Stored, StoredHistory, StoredServer};
 use self::tenants::Tenants;
 use self::turn::Turn;
 use crate::options::Rules;
@@ -51,21 +54,29 @@ pub struct Machine {
     capacity: Capacity,
     admission: Admissions,
     blame: Blame,
+    journal: Journal,
     life: Life,
     last_step: Time,
     wake_at: Option<Time>,
 }
 
 impl Machine {
-    pub fn new(rules: Rules, ledger: Ledger, first_server: ServerId, now: Time) -> Self {
+    pub fn new(
+        rules: Rules,
+        ledger: Ledger,
+        history: StoredHistory,
+        first_server: ServerId,
+        now: Time,
+    ) -> Self {
         Self {
             rules,
             groups: Rc::default(),
-            tenants: Tenants::default(),
+            tenants: Tenants::new(history.departures),
             servers: Servers::new(first_server),
             capacity: Capacity::default(),
-            admission: Admissions::new(ledger.maintenance),
+            admission: Admissions::new(ledger.maintenance, ledger.cordon_notes),
             blame: Blame::new(ledger.tenants, ledger.faults),
+            journal: Journal::new(history.runs),
             life: Life::default(),
             last_step: now,
             wake_at: Some(now),
@@ -89,6 +100,11 @@ impl Machine {
         let actions;
         (actions, self.wake_at) = turn.finish();
         self.last_step = now;
+        for action in &actions {
+            if let Action::Tell(shim, directive) = action {
+                self.journal.said(*shim, directive);
+            }
+        }
         actions
     }
 
@@ -103,7 +119,10 @@ impl Machine {
     }
 
     fn route(&mut self, event: Event, turn: &mut Turn) {
-        let Self { tenants, servers, capacity, admission, .. } = self;
+        let Self { tenants, servers, capacity, admission, journal, .. } = self;
+        if let Event::Told { shim, notice } = &event {
+            journal.heard(*shim, notice, turn.now);
+        }
         match event {
             Event::Adopted(adopted) => servers.adopt(adopted, turn),
             Event::Spawned { server, pid } => servers.spawned(server, pid),
@@ -136,7 +155,9 @@ impl Machine {
             Event::KeeperEnded(client) => tenants.keeper_ended(client, turn),
 
             Event::Registered { shim, group, identity, hello } => {
+                let born = identity.born;
                 let applicant = tenants.register(shim, group, identity, hello);
+                journal.register(shim, &applicant, turn.gpu(group), born);
                 admission.register(shim, group, applicant, turn);
                 self.blame.remember_containers(tenants.containers());
             }
@@ -156,17 +177,22 @@ impl Machine {
                 Notice::Stuck { client, is_stuck } => tenants.set_stuck(shim, client, is_stuck),
                 Notice::Departed { client, how } => tenants.departed(shim, client, how, turn),
                 Notice::Released { client } => tenants.released_by_shim(shim, client, turn),
+                Notice::Limited { client, limit } => tenants.note_limit(shim, client, limit),
+                Notice::Stopping { .. } | Notice::Ended { .. } => {}
                 Notice::Waited { .. } | Notice::Hello(_) | Notice::Attached { .. } => {}
             },
             Event::Unregistered(shim) => {
                 tenants.unregister(shim, turn);
                 admission.unregister(shim);
+                journal.unregister(shim, turn.now);
             }
             Event::Inherited(claims) => admission.inherit(claims, turn),
             Event::ShimEnded { pid } => admission.shim_ended(pid),
 
             Event::CardRead { gpu, usage } => {
-                usage.iter().for_each(|usage| tenants.note_memory(usage));
+                for (shim, bytes) in usage.iter().flat_map(|usage| tenants.note_memory(usage)) {
+                    journal.note_memory(shim, bytes);
+                }
                 capacity.card_read(&gpu, usage, turn);
                 let (admission, surroundings) = self.admission_and_surroundings();
                 admission.check_budgets(&gpu, &surroundings, turn);

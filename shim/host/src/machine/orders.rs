@@ -1,6 +1,6 @@
 //! Hands each of the operator's orders to the module that keeps it.
 
-use mps_shim_protocol::host::StandingOrders;
+use mps_shim_protocol::host::{LONGEST_REASON, StandingOrders};
 use mps_shim_protocol::operator::Order;
 use tracing::info;
 
@@ -15,6 +15,12 @@ impl Machine {
             Order::Cordon(gpu) | Order::Uncordon(gpu) | Order::Evacuate(gpu) => {
                 self.group_with(gpu).err()
             }
+            Order::Close { reason, .. } if reason.len() > LONGEST_REASON => {
+                Some(format!("the reason is longer than {LONGEST_REASON} bytes; shorten it"))
+            }
+            Order::Close { gpu, .. } => self.group_with(gpu).err(),
+            Order::Stop { name, id } => (self.admission.shims_of(name, id).is_empty())
+                .then(|| format!("{name:?} has no shim here any more; see `mps-shim ps`")),
             Order::Replace(gpu) => self.group_with(gpu).map_or_else(Some, |group| {
                 let is_closed = self.admission.is_evacuating(&self.groups[group])
                     || self.life.stop_deadline().is_some();
@@ -28,19 +34,17 @@ impl Machine {
         }
     }
 
-    pub(super) fn obey(&mut self, order: Order, turn: &Turn) {
+    pub(super) fn obey(&mut self, order: Order, turn: &mut Turn) {
         if self.objection(&order).is_some() {
             return;
         }
         info!(?order, "the operator's order");
         let group = order.gpu().and_then(|gpu| self.group_with(gpu).ok());
         match (order, group) {
-            (Order::Cordon(_), Some(group)) => {
-                self.admission.close(&turn.groups[group], Maintenance::Cordon)
-            }
-            (Order::Evacuate(_), Some(group)) => {
-                self.admission.close(&turn.groups[group], Maintenance::Evacuation);
-                self.capacity.look_again(group);
+            (Order::Cordon(_), Some(group)) => self.close(group, false, None, turn),
+            (Order::Evacuate(_), Some(group)) => self.close(group, true, None, turn),
+            (Order::Close { is_evacuation, reason, .. }, Some(group)) => {
+                self.close(group, is_evacuation, Some(&reason), turn)
             }
             (Order::Uncordon(_), Some(group)) => self.admission.open(&turn.groups[group]),
             (Order::Replace(_), Some(group)) => {
@@ -53,7 +57,20 @@ impl Machine {
                 self.blame.remember_containers(self.tenants.containers());
             }
             (Order::Release(name), _) => self.blame.release(&name),
+            (Order::Stop { name, id }, _) => {
+                for shim in self.admission.shims_of(&name, &id) {
+                    self.admission.dismiss(shim, turn);
+                }
+            }
             (_, None) => {}
+        }
+    }
+
+    fn close(&mut self, group: usize, is_evacuation: bool, reason: Option<&str>, turn: &Turn) {
+        let how = if is_evacuation { Maintenance::Evacuation } else { Maintenance::Cordon };
+        self.admission.close(&turn.groups[group], how, reason, turn.now);
+        if is_evacuation {
+            self.capacity.look_again(group);
         }
     }
 

@@ -1,13 +1,13 @@
 //! What outlives the daemon's process.
 //!
 //! Every later release must read all of it. So a field keeps its name and meaning, and one that is
-//! added has a default. The files `tests/fixtures/state-*.json` guard that.
+//! added has a default. The files `state-*.json` and `history-*.json` in `tests/fixtures` guard that.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Not;
 
 use mps_shim_protocol::Gpu;
-use mps_shim_protocol::status::host::{Fault, Restriction};
+use mps_shim_protocol::status::host::{Departed, Fault, Restriction, Run};
 use serde::{Deserialize, Serialize};
 
 use super::Machine;
@@ -45,6 +45,9 @@ pub struct Claim {
 pub struct Ledger {
     /// By the GPU's UUID.
     pub maintenance: BTreeMap<String, Maintenance>,
+    /// Likewise. A cordon from an earlier release has none.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub cordon_notes: BTreeMap<String, CordonNote>,
     /// By `name`, or by `project/name`.
     pub tenants: BTreeMap<String, Record>,
     pub faults: VecDeque<Fault>,
@@ -55,6 +58,14 @@ pub struct Ledger {
 pub enum Maintenance {
     Cordon,
     Evacuation,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CordonNote {
+    /// In seconds since the Unix epoch.
+    pub since: u64,
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -117,7 +128,27 @@ pub struct Keeper {
     pub started: Option<u64>,
 }
 
+/// What only `history` needs. It is larger than [`Stored`] and less urgent, so it has a file of its own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StoredHistory {
+    pub departures: Vec<Departed>,
+    pub runs: Vec<StoredRun>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StoredRun {
+    pub run: Run,
+    /// Set if the run was not over: what its shim calls itself.
+    pub open_for: Option<String>,
+}
+
 impl Machine {
+    pub fn stored_history(&self) -> StoredHistory {
+        StoredHistory { departures: self.tenants.departures(), runs: self.journal.stored() }
+    }
+
     pub fn stored(&self) -> Stored {
         let mut servers = self.servers.stored();
         for (server, process) in self.tenants.processes_to_remember() {
@@ -128,11 +159,8 @@ impl Machine {
         }
         let (tenants, faults) = self.blame.stored();
         let claims = self.admission.claims(&self.groups, self.rules.default_budget);
-        Stored {
-            ledger: Ledger { maintenance: self.admission.stored(), tenants, faults },
-            servers,
-            claims,
-        }
+        let (maintenance, cordon_notes) = self.admission.stored();
+        Stored { ledger: Ledger { maintenance, cordon_notes, tenants, faults }, servers, claims }
     }
 }
 

@@ -24,6 +24,7 @@ pub fn rules() -> Rules {
         fault_grace: ms(500),
         stall_timeout: None,
         on_unprotected: OnUnprotected::Warn,
+        evacuated_status: None,
     }
 }
 

@@ -99,6 +99,7 @@ prop_compose! {
             fault_grace,
             stall_timeout: stall_timeout.map(ms),
             on_unprotected,
+            evacuated_status: None,
         }
     }
 }

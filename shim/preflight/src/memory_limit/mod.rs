@@ -2,6 +2,8 @@
 
 mod syntax;
 
+use mps_shim_protocol::share::Terms;
+
 use super::check::Outlook::WrongSettings;
 use super::check::{Check, Id};
 use super::progress::SeenGpu;
@@ -60,6 +62,26 @@ pub(super) fn check(gpus: &[SeenGpu]) -> Check {
     } else {
         id.pass(detail)
     }
+}
+
+/// For the log: the limit on each GPU, if the daemon's `--memory-limit` or the tenant's budget is
+/// lower on any than what the tenant's own variable asks for.
+pub(super) fn set_by_daemon(terms: &Terms) -> Option<String> {
+    let limits = [
+        (terms.process_limit_bytes, "the daemon's --memory-limit"),
+        (terms.budget_bytes, "the budget"),
+    ];
+    let (cap, source) =
+        limits.into_iter().filter_map(|(bytes, name)| Some((bytes?, name))).min()?;
+    let own = |(ordinal, gpu)| on_gpu(&setting(VARIABLE)?, ordinal, Some(gpu));
+    let own: Vec<_> = terms.gpus.iter().enumerate().map(own).collect();
+    let on_each = own
+        .iter()
+        .enumerate()
+        .map(|(ordinal, own)| format!("{} on device {ordinal}", size(own.unwrap_or(cap).min(cap))));
+    let in_force = on_each.collect::<Vec<_>>().join(" and ");
+    (own.iter().any(|own| own.is_none_or(|own| own > cap)))
+        .then(|| format!("{in_force}, per process and not per container, because of {source}"))
 }
 
 /// What is wrong with the limit of a client whose entrypoint may have changed it, with the remedy.

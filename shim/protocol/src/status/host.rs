@@ -34,6 +34,9 @@ pub struct Card {
     pub state: String,
     pub detail: Option<String>,
     pub cordon: Option<Cordon>,
+    /// The operator's `--reason`.
+    pub cordon_reason: Option<String>,
+    pub cordon_age_seconds: Option<f64>,
     /// What the daemon can't see of it now. `detail` has the same words.
     pub blind: Vec<Blindness>,
     pub memory_used_bytes: Option<u64>,
@@ -163,7 +166,7 @@ pub struct Tenant {
     pub share_percent: Option<f64>,
     /// The median of how long its recent heartbeats waited for the GPU.
     pub wait_seconds: Option<f64>,
-    /// For each of its client processes.
+    /// The limit that binds each of its client processes. Different ones are joined by `/`.
     pub memory_limit: Option<String>,
     pub stop_timeout_seconds: Option<f64>,
     pub faults_blamed: u64,
@@ -222,6 +225,32 @@ pub enum Restriction {
 pub struct History {
     pub faults: Vec<Fault>,
     pub departures: Vec<Departed>,
+    pub runs: Vec<Run>,
+}
+
+/// One start of a workload under a shim, from its request for admission until its end.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Run {
+    pub tenant: String,
+    pub project: Option<String>,
+    /// The tenant's, as in `ps`.
+    pub id: String,
+    pub allocation: Option<String>,
+    pub gpu: String,
+    pub asked_unix_seconds: f64,
+    /// Until it started, or left without starting. `None` while it waits.
+    pub waited_seconds: Option<f64>,
+    /// The reasons that it was given, the latest last.
+    pub waited_for: Vec<String>,
+    pub started_unix_seconds: Option<f64>,
+    pub budget_bytes: Option<u64>,
+    pub peak_memory_bytes: u64,
+    pub ended_unix_seconds: Option<f64>,
+    /// The shim's. `None` where the shim did not tell it.
+    pub exit_status: Option<u8>,
+    /// Who or what began its stop.
+    pub ended_by: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -245,7 +274,7 @@ pub struct Fault {
     pub victims_with_projects: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Departed {
     pub unix_seconds: f64,

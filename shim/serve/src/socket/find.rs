@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use mps_shim_protocol::status::{Status, daemon};
 use tokio::task::JoinSet;
 
 use super::address::Address;
@@ -40,8 +41,27 @@ impl Target {
         look_for(Some(pid.as_deref().unwrap_or("1"))).await.ok()
     }
 
+    /// The status of the daemon in this pid namespace, if there is exactly one.
+    pub async fn only_daemon() -> Option<daemon::Snapshot> {
+        let shims = Address::listed().ok()?.into_iter().map(Shim);
+        let asking = JoinSet::from_iter(shims.map(async |shim| shim.status().await));
+        let mut daemons = asking.join_all().await.into_iter().filter_map(|status| match status {
+            Ok(Status::Daemon(daemon)) => Some(daemon),
+            _ => None,
+        });
+        daemons.next().filter(|_| daemons.next().is_none())
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.wanted().is_some()
+    }
+
+    fn wanted(&self) -> Option<&str> {
+        self.shim.as_deref().map(str::trim).filter(|wanted| !wanted.is_empty())
+    }
+
     pub async fn find(&self) -> Result<Shim, FindError> {
-        let wanted = self.shim.as_deref().map(str::trim).filter(|wanted| !wanted.is_empty());
+        let wanted = self.wanted();
         match look_for(wanted).await {
             Err(FindError::NoShim | FindError::NoMatch(..)) => {
                 tokio::time::sleep(SECOND_LOOK_AFTER).await;

@@ -3,6 +3,7 @@
 
 mod admission;
 mod connection;
+mod reports;
 mod standing;
 
 use std::cell::{Cell, RefCell};
@@ -15,9 +16,9 @@ use std::time::Duration;
 
 use mps_shim_console::values::printable;
 use mps_shim_linux::process::Process;
-use mps_shim_policy::{Event, Note};
+use mps_shim_policy::Event;
 use mps_shim_preflight::PipeDirectory;
-use mps_shim_protocol::host::{Blame, Directive, Hello, Notice};
+use mps_shim_protocol::host::{Blame, ClientLimit, Directive, Hello, Notice};
 use mps_shim_protocol::share::Terms;
 use nix::unistd::Pid;
 use tokio::sync::Mutex;
@@ -72,6 +73,7 @@ struct Client {
     /// The daemon on this connection has its descriptors.
     is_covered: bool,
     is_stuck: bool,
+    limit: Option<ClientLimit>,
 }
 
 impl Client {
@@ -114,13 +116,6 @@ impl Registration {
         self.0.past.borrow().terms.clone()
     }
 
-    pub fn report_wait(&self, median: Duration) {
-        // They would pile up in the queue of a stopped daemon, and leave no room for what matters.
-        if self.connection().is_some_and(|it| !it.has_unread()) {
-            self.send(&Notice::Waited { micros: median.as_micros() as u64 });
-        }
-    }
-
     /// The workload has been admitted, and starts now.
     pub fn running(&self, cell: Option<String>) {
         self.0.phase.replace(Phase::Admitted(cell.clone()));
@@ -136,8 +131,14 @@ impl Registration {
     }
 
     pub fn attached(&self, pid: Pid, process: rc::Weak<Process>, uvm: Weak<[OwnedFd]>) {
-        let client =
-            Client { process, uvm, is_introduced: false, is_covered: false, is_stuck: false };
+        let client = Client {
+            process,
+            uvm,
+            is_introduced: false,
+            is_covered: false,
+            is_stuck: false,
+            limit: None,
+        };
         self.0.clients.borrow_mut().insert(pid, client);
         self.announce();
         self.introduce_clients();
@@ -151,31 +152,6 @@ impl Registration {
         // The directory may have shown no sign of a daemon when the workload started.
         if self.running_notice().is_some() && self.connect().is_err() {
             self.await_next_daemon();
-        }
-    }
-
-    pub fn pass_on(&self, note: &Note) {
-        match *note {
-            Note::Fault { pid, code } if self.0.clients.borrow().contains_key(&pid) => {
-                self.send(&Notice::Faulted { client: number(pid), code });
-            }
-            Note::LongWait { pid, is_waiting } => self.tell_if_stuck(pid, is_waiting),
-            Note::Stuck(pid) => self.tell_if_stuck(pid, true),
-            Note::Departed { pid, kind, .. } => {
-                let client = self.0.clients.borrow_mut().remove(&pid);
-                if client.is_some_and(|client| client.is_introduced) {
-                    self.send(&Notice::Departed { client: number(pid), how: kind });
-                }
-            }
-            Note::Released(pid) => _ = self.send(&Notice::Released { client: number(pid) }),
-            _ => {}
-        }
-    }
-
-    fn tell_if_stuck(&self, pid: Pid, is_stuck: bool) {
-        if let Some(client) = self.0.clients.borrow_mut().get_mut(&pid) {
-            client.is_stuck = is_stuck;
-            client.is_covered &= self.send(&Notice::Stuck { client: number(pid), is_stuck });
         }
     }
 
@@ -310,6 +286,9 @@ impl Registration {
             }
             if client.is_stuck {
                 connection.send(&Notice::Stuck { client: number(*pid), is_stuck: true }, &[]);
+            }
+            if let Some(limit) = client.limit.clone() {
+                connection.send(&Notice::Limited { client: number(*pid), limit }, &[]);
             }
         }
         waiting.next().is_some()

@@ -82,6 +82,13 @@ pub fn edit(file: &Path, old: &str, link: &str, release: Release) -> Result<Edit
     Ok(Edit { text: own.text()?, obstacle: settings.obstacle(file, plugin) })
 }
 
+/// The runtime's program in this file and those that it imports.
+pub fn program(file: &Path, text: &str, release: Release) -> Result<Option<String>, String> {
+    let settings = Settings::around(&Document::parse(file, text)?, text, release)?;
+    let found = settings.find(&["runtimes", NAME, "options", "BinaryName"]);
+    Ok(found.and_then(|(_, program)| program.as_str()).map(Into::into))
+}
+
 fn version_of(document: &Document) -> Option<i64> {
     document.get(&["version"])?.as_integer()
 }

@@ -38,6 +38,16 @@ pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
     Ok(Edit { text: own.text()?, obstacle: monitor.is_none().then(|| obstacle.into()) })
 }
 
+/// The runtime's program in this file and the others that CRI-O reads.
+pub fn program(file: &Path) -> Result<Option<String>, String> {
+    let ((earlier, later), mut program) = (other_files(file), None);
+    for file in [earlier, vec![file.into()], later].concat() {
+        program =
+            setting(&Document::load(&file)?, NAME, "runtime_path").map(Into::into).or(program);
+    }
+    Ok(program)
+}
+
 /// Those that CRI-O reads before this file, and those that it reads after.
 fn other_files(file: &Path) -> (Vec<PathBuf>, Vec<PathBuf>) {
     let Some(directory) = file::drop_in_directory(file) else {

@@ -29,6 +29,12 @@ pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
     Ok(Edit { text, obstacle: conflicts.then(|| obstacle.into()) })
 }
 
+/// The runtime's program in these settings.
+pub fn program(text: &str) -> Option<String> {
+    let settings: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
+    settings["runtimes"][NAME]["path"].as_str().map(Into::into)
+}
+
 /// The text of `object`, with the member at these keys set to `value`.
 fn with(object: &str, title: &str, keys: &[&str], value: &str) -> Result<String, String> {
     let nested =

@@ -8,6 +8,7 @@ mod crio;
 mod docker;
 mod file;
 mod podman;
+mod standing;
 mod toml;
 
 use std::env;
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
+pub use self::standing::Standing;
 use crate::dockerd::Dockerd;
 use crate::note;
 

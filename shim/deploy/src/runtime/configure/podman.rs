@@ -27,6 +27,16 @@ pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
     Ok(Edit { text: own.text()?, obstacle: is_ignored.then(|| obstacle.into()) })
 }
 
+/// The runtime's program in the main file and the drop-ins, of which `drop_in` is one.
+pub fn program(drop_in: &Path) -> Result<Option<String>, String> {
+    let main = drop_in.parent().unwrap_or(drop_in).with_extension("");
+    let mut program = None;
+    for file in [main.clone()].into_iter().chain(read_later(&main)) {
+        program = Document::load(&file)?.strings(&ENTRY).first().map(|&it| it.into()).or(program);
+    }
+    Ok(program)
+}
+
 /// The drop-ins that override this file.
 fn read_later(file: &Path) -> Vec<PathBuf> {
     let (directory, own) = match file::drop_in_directory(file) {

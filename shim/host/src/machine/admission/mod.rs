@@ -1,6 +1,7 @@
 //! Who may start, and where. A request gets a lease on a server, waits with a reason, or is refused.
 
 mod budgets;
+mod cordons;
 mod overruns;
 mod picks;
 mod queue;
@@ -11,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use mps_shim_protocol::Gpu;
 use mps_shim_protocol::host::{Admission, Directive, cell_name};
-use mps_shim_protocol::status::host::{Cordon, Restriction, Waiting};
+use mps_shim_protocol::status::host::{Restriction, Waiting};
 use tracing::warn;
 
 use self::budgets::{Inherited, Reservation};
@@ -22,13 +23,14 @@ use super::facts::{
     Applicant, Figures, Group, Holds, PRIORITY_CELL, Place, Restricted, ShimId, TenantName, Time,
     cell_directory, isolation_cell, seconds,
 };
-use super::stored::Maintenance;
+use super::stored::{CordonNote, Maintenance};
 use super::turn::Turn;
 
 #[derive(Default)]
 pub struct Admissions {
     /// By the GPU's UUID. It may have GPUs that are not served now.
     maintenance: BTreeMap<String, Maintenance>,
+    cordon_notes: BTreeMap<String, CordonNote>,
     requests: BTreeMap<ShimId, Request>,
     /// The oldest first.
     picks: VecDeque<Pick>,
@@ -115,40 +117,11 @@ struct Lease {
 }
 
 impl Admissions {
-    pub fn new(maintenance: BTreeMap<String, Maintenance>) -> Self {
-        Self { maintenance, ..Self::default() }
-    }
-
-    pub fn stored(&self) -> BTreeMap<String, Maintenance> {
-        self.maintenance.clone()
-    }
-
-    /// A cordon does not call off an evacuation.
-    pub fn close(&mut self, group: &Group, how: Maintenance) {
-        for gpu in group.gpus() {
-            let standing = self.maintenance.entry(gpu.0.clone()).or_insert(how);
-            *standing = how.max(*standing);
-        }
-    }
-
-    pub fn open(&mut self, group: &Group) {
-        self.maintenance.retain(|uuid, _| group.gpus().all(|gpu| gpu.0 != *uuid));
-    }
-
-    pub fn cordon(&self, group: &Group) -> Option<Cordon> {
-        Some(match group.gpus().filter_map(|gpu| self.maintenance.get(&gpu.0)).max()? {
-            Maintenance::Cordon => Cordon::Cordoned,
-            Maintenance::Evacuation => Cordon::Evacuating,
-        })
-    }
-
-    pub fn is_evacuating(&self, group: &Group) -> bool {
-        self.cordon(group) == Some(Cordon::Evacuating)
-    }
-
-    pub fn why_cordoned(&self, group: &Group) -> Option<String> {
-        let index = self.cordon(group).map(|_| group.cards[0].alias())?;
-        Some(format!("GPU {index} is cordoned, until `mps-shim gpu uncordon {index}`"))
+    pub fn new(
+        maintenance: BTreeMap<String, Maintenance>,
+        cordon_notes: BTreeMap<String, CordonNote>,
+    ) -> Self {
+        Self { maintenance, cordon_notes, ..Self::default() }
     }
 
     pub fn register(&mut self, shim: ShimId, group: usize, tenant: Applicant, turn: &Turn) {
@@ -255,8 +228,10 @@ impl Admissions {
                 let here = self.requests.iter().filter(|(_, request)| request.group == index);
                 let mut shims = conditions.shims_with_clients(index);
                 shims.extend(here.map(|(&shim, _)| shim));
+                let reason =
+                    format!("the operator is evacuating this GPU{}", self.given_reason(group));
                 for shim in shims {
-                    self.stop(shim, "the operator is evacuating this GPU", turn);
+                    self.stop(shim, &reason, turn);
                 }
             }
         }
@@ -293,6 +268,20 @@ impl Admissions {
             );
             self.stop(shim, &reason, turn);
         }
+    }
+
+    /// Those of this tenant, which has one for each GPU that it is registered on.
+    pub fn shims_of(&self, name: &str, id: &str) -> Vec<ShimId> {
+        let is_it = |it: &Request| it.tenant.id == id && it.tenant.name.to_string() == name;
+        self.requests.iter().filter(|(_, it)| is_it(it)).map(|(&shim, _)| shim).collect()
+    }
+
+    /// For `tenant stop`. One that is waiting gives up its place, and its shim exits.
+    pub fn dismiss(&mut self, shim: ShimId, turn: &mut Turn) {
+        let Some(request) = self.requests.get_mut(&shim) else { return };
+        request.phase = request.place().cloned().map_or(Phase::Idle, Phase::Stopping);
+        let reason = "the operator ran `mps-shim tenant stop`".into();
+        turn.act(Action::Tell(shim, Directive::Stop { reason }));
     }
 
     /// One that is still waiting has nothing to stop.

@@ -94,24 +94,12 @@ impl Bench {
         let (groups, with_contexts) = (groups(), BTreeSet::new());
         let set =
             Set { groups, restriction: None, slots: 48, with_contexts, free_gibibytes: [80; 3] };
-        Self { admission: Admissions::new(BTreeMap::new()), set, clock: Clock::new("") }
+        Self { admission: Admissions::default(), set, clock: Clock::new("") }
     }
 
     fn ask(&mut self, shim: u64) -> Vec<Action> {
         let name = TenantName { name: "web".into(), project: None };
-        let (id, cell, share, instance, pid, started, knows_budgets, is_scheduled) =
-            Default::default();
-        let tenant = Applicant {
-            name,
-            id,
-            cell,
-            share,
-            instance,
-            pid,
-            started,
-            knows_budgets,
-            is_scheduled,
-        };
+        let tenant = Applicant { name, ..Applicant::default() };
         self.clock.turn(|turn| self.admission.register(ShimId(shim), 0, tenant, turn));
         self.clock.turn(|turn| self.admission.ask(ShimId(shim), turn));
         self.settle()
@@ -124,7 +112,7 @@ impl Bench {
     /// These shims have waited at a cordon, which has just been lifted.
     fn with_queue(shims: impl Iterator<Item = u64>) -> Self {
         let mut bench = Self::new();
-        bench.admission.close(&bench.set.groups[0], Maintenance::Cordon);
+        bench.admission.close(&bench.set.groups[0], Maintenance::Cordon, None, Time::ZERO);
         shims.for_each(|shim| assert_eq!(granted(bench.ask(shim)), [0; 0]));
         bench.admission.open(&bench.set.groups[0]);
         bench
@@ -201,8 +189,8 @@ fn with_no_queue_a_newcomer_finds_out_for_itself_that_a_server_is_full() {
 fn an_evacuation_stops_each_lease_once_and_a_cordon_does_not_call_it_off() {
     let mut bench = Bench::new();
     bench.ask(1);
-    bench.admission.close(&bench.set.groups[0], Maintenance::Evacuation);
-    bench.admission.close(&bench.set.groups[0], Maintenance::Cordon);
+    bench.admission.close(&bench.set.groups[0], Maintenance::Evacuation, None, Time::ZERO);
+    bench.admission.close(&bench.set.groups[0], Maintenance::Cordon, None, Time::ZERO);
     assert!(matches!(bench.settle()[..], [Action::Tell(ShimId(1), Directive::Stop { .. })]));
     assert_eq!(bench.settle(), []);
 }
@@ -224,7 +212,7 @@ fn a_tenant_is_stopped_if_its_client_gets_past_an_order() {
         bench.ask(1);
         bench.set.restriction = afterwards;
         if is_other_cordoned {
-            bench.admission.close(&bench.set.groups[1], Maintenance::Cordon);
+            bench.admission.close(&bench.set.groups[1], Maintenance::Cordon, None, Time::ZERO);
         }
         let Bench { admission, set, clock } = &mut bench;
         let actions = clock.turn(|turn| admission.check_arrival(ShimId(1), &place, set, turn));
@@ -246,9 +234,9 @@ fn picks_are_spread_by_free_memory_and_count_once_when_their_shims_come() {
 #[test]
 fn a_cordoned_gpu_is_not_picked() {
     let mut bench = Bench::new();
-    bench.admission.close(&bench.set.groups[0], Maintenance::Cordon);
+    bench.admission.close(&bench.set.groups[0], Maintenance::Cordon, None, Time::ZERO);
     assert_eq!(bench.pick(), Picked::Leased(1));
-    bench.admission.close(&bench.set.groups[1], Maintenance::Evacuation);
+    bench.admission.close(&bench.set.groups[1], Maintenance::Evacuation, None, Time::ZERO);
     let states = "GPU-a0 is cordoned, GPU-a1 is evacuating, GPU-a2 is evacuating";
     assert_eq!(bench.pick(), Picked::NoneOpen(states.into()));
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitStatus;
 
+use mps_shim_protocol::host::ClientLimit;
 use mps_shim_protocol::{Departure, Gpu};
 
 use super::stuck::Stuck;
@@ -24,6 +25,8 @@ pub struct Client {
     pub contexts: Contexts,
     /// On each GPU, as last read while it was attached. The driver does not list a dead client.
     pub memory_bytes: BTreeMap<Gpu, u64>,
+    /// The memory limit that it gave the driver, if its shim has said.
+    pub limit: Option<ClientLimit>,
     /// We have copies of its UVM descriptors, or had them until its release.
     pub has_descriptors: bool,
     /// When a fault or the loss of its server cancelled all of its work.
@@ -73,6 +76,7 @@ impl Client {
     pub fn new(identity: Identity, group: usize, now: Time) -> Self {
         Self {
             identity,
+            limit: None,
             tenant: None,
             introduction: None,
             group,

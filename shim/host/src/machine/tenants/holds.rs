@@ -12,7 +12,7 @@ use super::client::{Client, Presence};
 use super::stuck::end_of_stuck_hold;
 use super::{News, Shim, Tenants};
 use crate::machine::event::Action;
-use crate::machine::facts::{ClientId, Time};
+use crate::machine::facts::{ClientId, Time, seconds};
 use crate::machine::turn::Turn;
 
 /// The driver must have freed the memory before the next job has its context, some 130 ms after it
@@ -131,11 +131,11 @@ impl Tenants {
         let how = client.departure();
         let key = (client.group, how.map_or("unknown", Departure::name));
         *self.departure_counts.entry(key).or_default() += 1;
-        if self.departures.len() == DEPARTURES_KEPT {
+        if self.departures.len() >= DEPARTURES_KEPT {
             self.departures.pop_front();
         }
         self.departures.push_back(Departed {
-            unix_seconds: departed.as_secs_f64(),
+            unix_seconds: seconds(Time::ZERO, departed),
             gpu: turn.gpu(client.group).into(),
             tenant: tenant.name.name.clone(),
             project: tenant.name.project.clone(),

@@ -13,7 +13,8 @@ fn by_pid(usage: &Usage) -> BTreeMap<i32, u64> {
 }
 
 impl Tenants {
-    pub fn note_memory(&mut self, usage: &Usage) {
+    /// Gives how much each tenant with a shim has on that card.
+    pub fn note_memory(&mut self, usage: &Usage) -> Vec<(ShimId, u64)> {
         let (figures, mut totals) = (by_pid(usage), BTreeMap::<_, u64>::new());
         for client in self.clients.values_mut().filter(|it| it.is_attached()) {
             // One that is missing may be dying, and its memory is then still there.
@@ -22,10 +23,11 @@ impl Tenants {
                 *totals.entry(client.tenant).or_default() += bytes;
             }
         }
-        for (id, total) in totals {
+        for (id, &total) in &totals {
             let tenant = id.and_then(|id| self.tenants.get_mut(&id));
             tenant.into_iter().for_each(|it| it.peak_bytes = it.peak_bytes.max(total));
         }
+        totals.into_iter().filter_map(|(id, total)| Some((id?.shim()?, total))).collect()
     }
 
     /// On one card, for each tenant that has or had a shim.

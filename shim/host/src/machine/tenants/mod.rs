@@ -72,6 +72,10 @@ pub enum News {
 }
 
 impl Tenants {
+    pub fn new(earlier_departures: Vec<Departed>) -> Self {
+        Self { departures: earlier_departures.into(), ..Self::default() }
+    }
+
     pub fn take_news(&mut self) -> Vec<News> {
         mem::take(&mut self.news)
     }

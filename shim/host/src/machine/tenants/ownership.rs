@@ -1,7 +1,7 @@
 //! Which tenant each client belongs to, and what a shim may say about it.
 
 use mps_shim_protocol::Departure;
-use mps_shim_protocol::host::Hello;
+use mps_shim_protocol::host::{ClientLimit, Hello};
 
 use super::client::Client;
 use super::{News, Shim, Tenant, Tenants};
@@ -33,6 +33,7 @@ impl Tenants {
         let applicant = Applicant {
             name,
             id: tenant.id(),
+            allocation: tenant.allocation(),
             cell,
             share,
             is_scheduled,
@@ -200,6 +201,14 @@ impl Tenants {
         // For any other client, its server or its end will tell.
         if client.identity.pid == 0 || client.servers.is_empty() {
             client.depart(turn.now);
+        }
+    }
+
+    pub fn note_limit(&mut self, shim: ShimId, number: u64, limit: ClientLimit) {
+        if let Some(client) =
+            self.introduced_as(shim, number).and_then(|id| self.clients.get_mut(&id))
+        {
+            client.limit = Some(limit);
         }
     }
 

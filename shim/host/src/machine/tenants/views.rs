@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mps_shim_mps::usage::Usage;
+use mps_shim_protocol::host::ClientLimit;
 use mps_shim_protocol::status::host::{self, Departed};
 
 use super::client::Client;
@@ -14,6 +15,8 @@ pub struct Row {
     pub tenant: host::Tenant,
     pub shim: Option<ShimId>,
     pub born: Time,
+    /// For each of its clients, if that client's shim has said.
+    pub limits: Vec<Option<ClientLimit>>,
 }
 
 impl Tenants {
@@ -193,7 +196,9 @@ impl Tenants {
             let (pid, server) = (client.identity.pid, client.servers.first().copied());
             let cell = server.and_then(&cell_of);
             let key = (id, cell.clone().filter(|_| tenant.connected_shim().is_none()));
-            let row = &mut rows.entry(key).or_insert_with(|| tenant.row(id, cell)).tenant;
+            let Row { tenant: row, limits, .. } =
+                rows.entry(key).or_insert_with(|| tenant.row(id, cell));
+            limits.push(client.limit.clone());
             let mut users = usage.iter().flat_map(|usage| &usage.users);
             let memory_bytes = users.find(|it| pid > 0 && it.pid == pid).and_then(|it| it.bytes);
             let (command, covered) = (client.identity.command.clone(), client.has_descriptors);
@@ -231,6 +236,6 @@ impl Tenant {
             stop_timeout_seconds: request.map(|it| it.stop_timeout_millis as f64 / 1000.0),
             ..host::Tenant::default()
         };
-        Row { tenant, shim: request.and(id.shim()), born: self.process.born }
+        Row { tenant, shim: request.and(id.shim()), born: self.process.born, limits: Vec::new() }
     }
 }

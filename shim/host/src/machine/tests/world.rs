@@ -56,7 +56,7 @@ pub struct World {
 }
 
 fn machine(rules: Rules, ledger: Ledger, first_server: ServerId, now: Time) -> Machine {
-    let mut machine = Machine::new(rules, ledger, first_server, now);
+    let mut machine = Machine::new(rules, ledger, Default::default(), first_server, now);
     groups().into_iter().for_each(|group| machine.add_group(group));
     machine
 }

@@ -1,3 +1,5 @@
+mod stop;
+
 use mps_shim_console::exit::{Exit, Outcome};
 use mps_shim_protocol::operator::Order;
 use mps_shim_protocol::status::host::qualified;
@@ -15,7 +17,12 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// From its next start, give it a cell of its own
+    /// Stop it safely through its shim, and wait until it has ended
+    Stop {
+        /// As `ps` shows it, or else its container's or allocation's id
+        name: String,
+    },
+    /// From its next start, give it an MPS server of its own, so that its faults reach nobody else
     Isolate {
         /// As `ps` shows it; a service's name without its project means that service in every project
         name: String,
@@ -30,6 +37,7 @@ enum Verb {
 pub fn run(Args { verb, daemon }: Args) -> Outcome {
     block_on(async {
         match verb {
+            Verb::Stop { name } => return stop::run(&daemon, &name).await,
             Verb::Isolate { name } => {
                 let (name, listing) = (name.trim(), daemon.list().await?);
                 let is_named = |bare: &String, project: &Option<String>| {

@@ -1,6 +1,8 @@
-//! Runs the gate's checks once, and prints them all.
+//! Runs the gate's checks once, and prints them all. On a host it does so for each GPU.
 
-use std::io::{self, Write};
+mod host;
+
+use std::path::PathBuf;
 use std::time::Duration;
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
@@ -18,6 +20,8 @@ use mps_shim_protocol::share::{InForce, Priority};
 use mps_shim_protocol::status::Status;
 use mps_shim_serve::socket::Target;
 
+use super::print;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Print the checks as JSON
@@ -29,6 +33,9 @@ pub struct Args {
     /// How long a call to the driver may take before it counts as a hang
     #[arg(long, default_value = "5s", value_name = "DURATION", value_parser = patience)]
     patience: Duration,
+    /// On a host: the daemon's --directory [default: that of the running daemon]
+    #[arg(long, env = "MPS_SHIM_DIRECTORY")]
+    directory: Option<PathBuf>,
     // These count only outside a running tenant.
     #[command(flatten)]
     share: share::Options,
@@ -42,6 +49,9 @@ struct Verdict<'a> {
 
 pub fn run(args: Args) -> Outcome {
     super::block_on(async {
+        if let Some(daemon) = host::find_daemon(args.directory.clone()).await {
+            return host::check(daemon, args.json).await;
+        }
         // With no room for the agent, its check says so.
         let agent = AgentLibrary::place().ok();
         let mut variables = agent.as_ref().map(AgentLibrary::variables).unwrap_or_default();
@@ -66,12 +76,14 @@ pub fn run(args: Args) -> Outcome {
         let text = if args.json {
             serde_json::to_string_pretty(&Verdict { ok: failure.is_none(), checks: &checks })?
         } else {
-            checks.iter().map(row).collect::<String>() + &summary(failure)
+            checks
+                .iter()
+                .map(|it| row(it.status.name(), it.id.name(), &it.detail, &it.fix))
+                .collect::<String>()
+                + &summary(failure)
         };
-        match writeln!(io::stdout(), "{text}") {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(failure.map_or(Exit::SUCCESS, Check::exit)),
-        }
+        print(&(text + "\n"))?;
+        Ok(failure.map_or(Exit::SUCCESS, Check::exit))
     })
 }
 
@@ -98,9 +110,9 @@ fn patience(text: &str) -> Result<Duration, String> {
     }
 }
 
-fn row(check: &Check) -> String {
-    let found = format!("{}  {:<18} {}\n", check.status.name(), check.id.name(), check.detail);
-    if check.fix.is_empty() { found } else { format!("{found}{:25}fix: {}\n", "", check.fix) }
+fn row(status: &str, id: &str, detail: &str, fix: &str) -> String {
+    let found = format!("{status}  {id:<18} {detail}\n");
+    if fix.is_empty() { found } else { format!("{found}{:25}fix: {fix}\n", "") }
 }
 
 fn summary(failure: Option<&Check>) -> String {

@@ -1,0 +1,182 @@
+//! The record of each run of a workload, for `history`. It listens to what shims and the daemon say
+//! to each other, and no decision depends on it.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use mps_shim_protocol::host::{Admission, Directive, Notice};
+use mps_shim_protocol::status::host::Run;
+
+use super::facts::{Applicant, ShimId, Time, seconds};
+use super::stored::StoredRun;
+
+const ENDED_RUNS_KEPT: usize = 1000;
+/// So that one tenant's crash loop does not push out everybody else's runs.
+const ENDED_RUNS_OF_A_NAME: usize = 50;
+const REASONS_KEPT: usize = 4;
+/// In bytes, for what a shim says.
+const LONGEST_TEXT: usize = 600;
+const NO_WORD: &str = "its shim left without a word: it was killed, or is of an earlier release";
+const NOT_BACK: &str = "unknown: its shim has not been seen since the daemon restarted";
+
+#[derive(Default)]
+pub struct Journal {
+    shims: BTreeMap<ShimId, Registered>,
+    /// The oldest first. A run that was open when the last daemon ended is here until its shim is back.
+    ended: VecDeque<StoredRun>,
+}
+
+struct Registered {
+    instance: String,
+    /// What all of its runs have in common.
+    blank: Run,
+    born: Time,
+    open: Option<Run>,
+}
+
+impl Journal {
+    pub fn new(stored: Vec<StoredRun>) -> Self {
+        Self { shims: BTreeMap::new(), ended: stored.into() }
+    }
+
+    pub fn register(&mut self, shim: ShimId, tenant: &Applicant, gpu: &str, born: Time) {
+        let blank = Run {
+            tenant: tenant.name.name.clone(),
+            project: tenant.name.project.clone(),
+            id: tenant.id.clone(),
+            allocation: tenant.allocation.clone(),
+            gpu: gpu.into(),
+            budget_bytes: tenant.share.budget_bytes,
+            ..Run::default()
+        };
+        let instance = tenant.instance.clone();
+        let is_its = |it: &StoredRun| it.open_for.as_ref() == Some(&instance) && it.run.gpu == gpu;
+        let resumed = self.ended.iter().position(is_its).and_then(|it| self.ended.remove(it));
+        self.shims
+            .insert(shim, Registered { instance, blank, born, open: resumed.map(|it| it.run) });
+    }
+
+    pub fn unregister(&mut self, shim: ShimId, now: Time) {
+        if let Some(run) = self.open_run(shim) {
+            run.ended_by = Some(match run.ended_by.take() {
+                Some(cause) => format!("{cause}; then {NO_WORD}"),
+                None => NO_WORD.into(),
+            });
+        }
+        self.close(shim, now);
+        self.shims.remove(&shim);
+    }
+
+    pub fn heard(&mut self, shim: ShimId, notice: &Notice, now: Time) {
+        let shortened = |text: &String| text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned();
+        match notice {
+            Notice::Starting => {
+                // A shim of an earlier release restarts its workload and tells of no end.
+                if self.open_run(shim).is_some_and(|run| run.started_unix_seconds.is_some()) {
+                    self.close(shim, now);
+                }
+                let Some(Registered { blank, open, .. }) = self.shims.get_mut(&shim) else {
+                    return;
+                };
+                open.get_or_insert(Run { asked_unix_seconds: unix_seconds(now), ..blank.clone() });
+            }
+            Notice::Running { .. } => {
+                let Some(Registered { blank, born, open, .. }) = self.shims.get_mut(&shim) else {
+                    return;
+                };
+                // With no request on record, it started while no daemon ran.
+                let started = unix_seconds(if open.is_some() { now } else { *born });
+                let run = open.get_or_insert(Run { asked_unix_seconds: started, ..blank.clone() });
+                run.started_unix_seconds.get_or_insert(started);
+                end_wait(run, started);
+            }
+            Notice::Stopping { cause } => {
+                self.open_run(shim).map(|run| run.ended_by.get_or_insert(shortened(cause)));
+            }
+            Notice::Ended { status, failure } => {
+                let Some(run) = self.open_run(shim) else { return };
+                run.exit_status = Some(*status);
+                let cause = failure.as_ref().map(shortened).or(run.ended_by.take());
+                run.ended_by =
+                    Some(cause.unwrap_or_else(|| "it was stopped while it waited".into()));
+                self.close(shim, now);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn said(&mut self, shim: ShimId, directive: &Directive) {
+        let Some(run) = self.open_run(shim) else { return };
+        match directive {
+            Directive::Admission(Admission::Wait { reason } | Admission::Cordoned { reason }) => {
+                run.waited_for.retain(|earlier| earlier != reason);
+                run.waited_for.push(reason.clone());
+                run.waited_for.drain(..run.waited_for.len().saturating_sub(REASONS_KEPT));
+            }
+            Directive::Admission(Admission::Granted { terms: Some(terms), .. }) => {
+                run.budget_bytes = terms.budget_bytes;
+            }
+            Directive::Stop { reason } => _ = run.ended_by.get_or_insert(reason.clone()),
+            _ => {}
+        }
+    }
+
+    pub fn note_memory(&mut self, shim: ShimId, bytes: u64) {
+        if let Some(run) = self.open_run(shim) {
+            run.peak_memory_bytes = run.peak_memory_bytes.max(bytes);
+        }
+    }
+
+    fn open_run(&mut self, shim: ShimId) -> Option<&mut Run> {
+        self.shims.get_mut(&shim)?.open.as_mut()
+    }
+
+    fn close(&mut self, shim: ShimId, now: Time) {
+        let Some(mut run) = self.shims.get_mut(&shim).and_then(|it| it.open.take()) else { return };
+        run.ended_unix_seconds = Some(unix_seconds(now));
+        end_wait(&mut run, unix_seconds(now));
+        let is_namesake =
+            |it: &StoredRun| (&it.run.tenant, &it.run.project) == (&run.tenant, &run.project);
+        let is_over = |it: &StoredRun| it.open_for.is_none();
+        if self.ended.iter().filter(|it| is_namesake(it) && is_over(it)).count()
+            >= ENDED_RUNS_OF_A_NAME
+        {
+            let oldest = self.ended.iter().position(|it| is_namesake(it) && is_over(it));
+            oldest.map(|it| self.ended.remove(it));
+        }
+        self.ended.push_back(StoredRun { run, open_for: None });
+        self.ended.drain(..self.ended.len().saturating_sub(ENDED_RUNS_KEPT));
+    }
+
+    fn open_runs(&self) -> impl Iterator<Item = StoredRun> {
+        self.shims.values().filter_map(|shim| {
+            Some(StoredRun { run: shim.open.clone()?, open_for: Some(shim.instance.clone()) })
+        })
+    }
+
+    pub fn stored(&self) -> Vec<StoredRun> {
+        self.ended.iter().cloned().chain(self.open_runs()).collect()
+    }
+
+    /// In the order in which they asked to start.
+    pub fn runs(&self) -> Vec<Run> {
+        let ended = self.ended.iter().cloned().map(|StoredRun { run, open_for }| match open_for {
+            Some(_) => Run { ended_by: run.ended_by.or(Some(NOT_BACK.into())), ..run },
+            None => run,
+        });
+        let mut runs: Vec<_> = ended.chain(self.open_runs().map(|it| it.run)).collect();
+        runs.sort_by(|one, other| one.asked_unix_seconds.total_cmp(&other.asked_unix_seconds));
+        runs
+    }
+}
+
+fn end_wait(run: &mut Run, at: f64) {
+    let millis = ((at - run.asked_unix_seconds).max(0.0) * 1e3).round();
+    run.waited_seconds.get_or_insert(millis / 1e3);
+}
+
+fn unix_seconds(time: Time) -> f64 {
+    seconds(Time::ZERO, time)
+}

@@ -1,0 +1,167 @@
+//! `doctor` on a host: each of the daemon's GPUs, and each installed engine's runtime.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use clap::ValueEnum;
+use mps_shim_console::exit::{Exit, Failure, Outcome};
+use mps_shim_console::values::printable;
+use mps_shim_deploy::runtime::configure::{Engine, Standing};
+use mps_shim_linux::child::Child;
+use mps_shim_preflight::{PIPE_VARIABLE, PipeDirectory, setting};
+use mps_shim_protocol::status::daemon::State;
+use mps_shim_protocol::status::host::{Card, Listing};
+use mps_shim_serve::operator::{Daemon, USUAL_DIRECTORY};
+use mps_shim_serve::socket::Target;
+use mps_shim_serve::text;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::process::Command;
+
+use super::row;
+use crate::commands::print;
+
+pub struct Found {
+    directory: PathBuf,
+    listing: Listing,
+}
+
+/// A check as `doctor --json` prints it.
+#[derive(Serialize, Deserialize)]
+struct Finding {
+    id: String,
+    status: String,
+    detail: String,
+    fix: String,
+    /// The GPU's index, as in `ps`.
+    gpu: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Report {
+    checks: Vec<Finding>,
+}
+
+/// `None` where a CUDA program would find a pipe directory, since that is then the place to check.
+pub async fn find_daemon(given: Option<PathBuf>) -> Option<Found> {
+    if setting(PIPE_VARIABLE).is_some() || PipeDirectory::locate().captures_unasked() {
+        return None;
+    }
+    let ask = async |directory: PathBuf| {
+        Some(Found { listing: Daemon::at(directory.clone()).list().await.ok()?, directory })
+    };
+    if let Some(directory) = given {
+        return ask(directory).await;
+    }
+    match ask(USUAL_DIRECTORY.into()).await {
+        None => ask(Target::only_daemon().await?.daemons.first()?.directory.parent()?.into()).await,
+        found => found,
+    }
+}
+
+pub async fn check(Found { directory, listing }: Found, is_json: bool) -> Outcome {
+    let answers = format!("it answers in {directory:?}");
+    let (mut findings, mut exit) = (vec![finding("daemon", "pass", answers, "")], Exit::SUCCESS);
+    for card in &listing.gpus {
+        let mut of_card = vec![state_of(card)];
+        // A cordoned GPU is to get no new client, and an evacuated one must stay closed.
+        if card.cordon.is_none() && !is_broken(card) {
+            let (checks, status) = check_pipes(&directory.join(&card.uuid)).await?;
+            of_card.extend(checks);
+            exit = if exit == Exit::SUCCESS { status } else { exit };
+        }
+        findings.extend(of_card.into_iter().map(|it| Finding { gpu: Some(card.alias()), ..it }));
+    }
+    for engine in Engine::value_variants() {
+        findings.extend(runtime_of(*engine).await);
+    }
+    let failure = findings.iter().find(|it| it.status == "fail");
+    print(&match is_json {
+        true => text::json(&json!({ "ok": failure.is_none(), "checks": findings })),
+        false => page(&findings) + &summary(failure),
+    })?;
+    Ok(if exit == Exit::SUCCESS && failure.is_some() { Exit::MpsUnavailable } else { exit })
+}
+
+fn finding(id: &str, status: &str, detail: String, fix: &str) -> Finding {
+    let (id, status, detail, fix) = (id.into(), status.into(), printable(&detail), fix.into());
+    Finding { id, status, detail, fix, gpu: None }
+}
+
+fn is_broken(card: &Card) -> bool {
+    [State::Lost, State::NeedsReset].iter().any(|it| it.to_string() == card.state)
+}
+
+fn state_of(card: &Card) -> Finding {
+    let why = card.cordon_reason.as_ref().or(card.detail.as_ref()).map(|why| format!(": {why}"));
+    let gpu = card.alias();
+    let detail = format!("GPU {gpu} is {}{}", card.state, why.unwrap_or_default());
+    if is_broken(card) {
+        finding(
+            "gpu-state",
+            "fail",
+            detail,
+            &format!("run `mps-shim gpu evacuate {gpu}`, and reset it"),
+        )
+    } else if card.cordon.is_some() {
+        let fix = format!("`mps-shim gpu uncordon {gpu}` opens it; until then it is not checked");
+        finding("gpu-state", "warn", detail, &fix)
+    } else if card.state != State::Ready.to_string() || !card.blind.is_empty() {
+        finding("gpu-state", "warn", detail, "see `mps-shim ps` and the daemon's log")
+    } else {
+        finding("gpu-state", "pass", detail, "")
+    }
+}
+
+/// The checks read this process's environment, so each GPU gets a `doctor` of its own. That one
+/// bounds each of its waits.
+async fn check_pipes(pipes: &Path) -> Result<(Vec<Finding>, Exit), Failure> {
+    let mut doctor = Command::new("/proc/self/exe");
+    doctor.args(env::args_os().skip(1).filter(|word| word != "--json")).arg("--json");
+    // The server numbers its GPUs by itself, so the shell's choice among the host's means nothing.
+    doctor.env(PIPE_VARIABLE, pipes).env_remove("CUDA_VISIBLE_DEVICES");
+    let output = Child::spawn(doctor.stdin(Stdio::null()).stdout(Stdio::piped()))?.output().await?;
+    let exit = Exit::Code(output.status.code().map_or(Exit::Shim.code(), |code| code as u8));
+    let report: Report = serde_json::from_slice(&output.stdout).map_err(|_| {
+        Failure::new(exit, format!("could not check {pipes:?}; see the line above"))
+    })?;
+    Ok((report.checks, exit))
+}
+
+async fn runtime_of(engine: Engine) -> Option<Finding> {
+    let name = engine.to_possible_value()?.get_name().to_owned();
+    let id = format!("runtime-{name}");
+    Some(match engine.standing().await? {
+        Standing::Present(program) => {
+            finding(&id, "pass", format!("{name} has the runtime, {program}"), "")
+        }
+        Standing::Needless(why) => finding(&id, "skip", why, ""),
+        Standing::Absent { why, fix } => finding(&id, "warn", why, &fix),
+    })
+}
+
+/// A GPU's checks that pass are only counted, since a host may have many GPUs.
+fn page(findings: &[Finding]) -> String {
+    let mut page = String::new();
+    for same_gpu in findings.chunk_by(|one, next| one.gpu == next.gpu) {
+        let is_counted =
+            |it: &&Finding| it.gpu.is_some() && it.id != "gpu-state" && it.status == "pass";
+        let (counted, shown): (Vec<_>, Vec<_>) = same_gpu.iter().partition(is_counted);
+        page.extend(shown.iter().map(|it| row(&it.status, &it.id, &it.detail, &it.fix)));
+        if !counted.is_empty() {
+            page += &row("pass", "", &format!("{} more checks of this GPU", counted.len()), "");
+        }
+        page += "\n";
+    }
+    page
+}
+
+fn summary(failure: Option<&Finding>) -> String {
+    match failure {
+        Some(Finding { id, gpu: Some(gpu), .. }) => {
+            format!("GPU {gpu} cannot take a workload. Begin with {id}.\n")
+        }
+        _ => "A workload can start under MPS on each GPU that is not cordoned.\n".into(),
+    }
+}
