@@ -7,7 +7,7 @@ use crate::init::no_gpu;
 const CONTROL_C: &str = "\x03";
 const CONTROL_Z: &str = "\x1a";
 
-fn on_a_terminal(place: &Gpu, line: &str) -> Process {
+pub fn on_a_terminal(place: &Gpu, line: &str) -> Process {
     let mut script = place.command("script");
     script
         .args(["--quiet", "--return", "--command", line, "/dev/null"])

@@ -4,8 +4,12 @@
 //! tasks have stay healthy, and beside them only as many as the daemon has GiB free. A task names its
 //! devices to the daemon as it starts. Until then they are among the free ones, and the same devices
 //! are healthy before and after. So no allocation is counted twice.
+//!
+//! The daemon does not know of a task whose image is being pulled, or that is between two restarts.
+//! Its devices must be among the healthy ones, or Nomad would not subtract them. So the free devices
+//! are those that tasks have had most recently.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use mps_shim_protocol::status::daemon::State;
@@ -29,6 +33,8 @@ pub struct Offer {
     pub closure: Option<Closure>,
     /// One for each GiB. There is at least one, so that Nomad has somewhere to show a closure.
     pub slots: Vec<Slot>,
+    /// The numbers of the slots that tasks have had, the latest first.
+    pub recently_used: Vec<usize>,
 }
 
 /// Why a GPU takes no new allocation.
@@ -54,10 +60,41 @@ impl Offer {
         format!("gpu{}-{slot:03}", self.alias)
     }
 
+    /// A running task's devices outlast a passing closure. Otherwise Nomad would replace the task at
+    /// any update of its job.
     pub fn why_unhealthy(&self, slot: &Slot) -> Option<&str> {
-        let withheld = "taken outside Nomad, or kept by the driver";
-        let closure = self.closure.as_ref().map(|it| it.reason.as_str());
-        closure.or(matches!(slot, Slot::Withheld).then_some(withheld))
+        match (&self.closure, slot) {
+            (Some(Closure { is_lasting: false, .. }), Slot::Taken(_)) => None,
+            (Some(closure), _) => Some(&closure.reason),
+            (None, Slot::Withheld) => Some("taken outside Nomad, or kept by the driver"),
+            (None, _) => None,
+        }
+    }
+
+    pub fn note_use(&mut self, slots: &BTreeSet<usize>) {
+        self.recently_used.retain(|slot| !slots.contains(slot));
+        self.recently_used.splice(..0, slots.iter().copied());
+    }
+
+    fn divide(&mut self, card: &Card, available_bytes: u64) {
+        let mut taken = BTreeSet::new();
+        for tenant in &card.tenants {
+            for number in tenant.nomad_devices.iter().map(|&number| usize::from(number)) {
+                let Some(slot) = self.slots.get_mut(number) else { continue };
+                *slot = Slot::Taken(Box::new(tenant.clone()));
+                taken.insert(number);
+            }
+        }
+        self.note_use(&taken);
+        // A newcomer would have to wait behind these.
+        let queued =
+            card.waiting.iter().filter_map(|it| it.budget_bytes).fold(0, u64::saturating_add);
+        let mut free = available_bytes.saturating_sub(queued) / GIB;
+        for number in self.recently_used.iter().copied().chain(0..self.slots.len()) {
+            if let Some(slot @ Slot::Withheld) = self.slots.get_mut(number).filter(|_| free > 0) {
+                (*slot, free) = (Slot::Free, free - 1);
+            }
+        }
     }
 }
 
@@ -71,11 +108,11 @@ pub fn from_listing(listing: &Listing, earlier: &[Offer]) -> Vec<Offer> {
     }
     let offer = |(name, cards): (String, Vec<&Card>)| {
         let first = cards[0];
-        let earlier_size = earlier.iter().find(|it| it.name == name).map(|it| it.total_bytes);
+        let earlier = earlier.iter().find(|it| it.name == name);
         let size = cards.iter().filter_map(|card| card.memory_total_bytes).min();
-        let total_bytes = size.or(earlier_size).unwrap_or(0);
+        let total_bytes = size.or(earlier.map(|it| it.total_bytes)).unwrap_or(0);
         let available = cards.iter().map(|card| card.memory_available_bytes).min().flatten();
-        Offer {
+        let mut offer = Offer {
             name,
             alias: first.alias(),
             uuids: cards.iter().map(|card| card.uuid.clone()).collect(),
@@ -85,27 +122,13 @@ pub fn from_listing(listing: &Listing, earlier: &[Offer]) -> Vec<Offer> {
             total_bytes,
             used_bytes: cards.iter().filter_map(|card| card.memory_used_bytes).max(),
             closure: closure(first, available.is_some()),
-            slots: slots(first, total_bytes, available.unwrap_or(0)),
-        }
+            slots: vec![Slot::Withheld; (total_bytes / GIB).max(1) as usize],
+            recently_used: earlier.map(|it| it.recently_used.clone()).unwrap_or_default(),
+        };
+        offer.divide(first, available.unwrap_or(0));
+        offer
     };
     groups.into_iter().map(offer).collect()
-}
-
-fn slots(card: &Card, total_bytes: u64, available_bytes: u64) -> Vec<Slot> {
-    let mut slots = vec![Slot::Withheld; (total_bytes / GIB).max(1) as usize];
-    for tenant in &card.tenants {
-        for &number in &tenant.nomad_devices {
-            if let Some(slot) = slots.get_mut(usize::from(number)) {
-                *slot = Slot::Taken(Box::new(tenant.clone()));
-            }
-        }
-    }
-    // A newcomer would have to wait behind these.
-    let queued = card.waiting.iter().filter_map(|it| it.budget_bytes).fold(0, u64::saturating_add);
-    let free = available_bytes.saturating_sub(queued) / GIB;
-    let untaken = slots.iter_mut().filter(|slot| matches!(slot, Slot::Withheld));
-    untaken.take(free as usize).for_each(|slot| *slot = Slot::Free);
-    slots
 }
 
 fn closure(card: &Card, has_figures: bool) -> Option<Closure> {
@@ -124,15 +147,14 @@ fn closure(card: &Card, has_figures: bool) -> Option<Closure> {
 }
 
 /// The devices stay, since running tasks have some of them.
-pub fn without_daemon(directory: &Path, earlier: &[Offer]) -> Vec<Offer> {
+pub fn without_daemon(directory: &Path, is_lasting: bool, earlier: &[Offer]) -> Vec<Offer> {
     let reason = format!("no `mps-shim daemon` answers in {}", directory.display());
     let unknown =
         [Offer { name: "unknown".into(), slots: vec![Slot::Withheld], ..Offer::default() }];
     let close = |offer: &Offer| Offer {
         state: "no daemon".into(),
         used_bytes: None,
-        closure: Some(Closure { reason: reason.clone(), is_lasting: false }),
-        slots: vec![Slot::Withheld; offer.slots.len()],
+        closure: Some(Closure { reason: reason.clone(), is_lasting }),
         ..offer.clone()
     };
     (if earlier.is_empty() { &unknown } else { earlier }).iter().map(close).collect()
@@ -140,8 +162,6 @@ pub fn without_daemon(directory: &Path, earlier: &[Offer]) -> Vec<Offer> {
 
 #[cfg(test)]
 pub mod tests {
-    use std::collections::BTreeSet;
-
     use mps_shim_protocol::status::host::{Cordon, Waiting};
     use proptest::prelude::*;
     use proptest::sample::Index;
@@ -197,7 +217,9 @@ pub mod tests {
             ..card(0, 79)
         };
         let listing = Listing { gpus: vec![evacuated], ..Listing::default() };
-        for later in [from_listing(&listing, &earlier), without_daemon(Path::new("/d"), &earlier)] {
+        for later in
+            [from_listing(&listing, &earlier), without_daemon(Path::new("/d"), true, &earlier)]
+        {
             assert_eq!((later[0].slots.len(), healthy(&later[0]).len()), (80, 0));
         }
     }
@@ -209,35 +231,66 @@ pub mod tests {
         for (offers, reason) in [
             (offers([lost]), "GPU 3 is lost"),
             (offers([unread]), "cannot tell how much memory"),
-            (without_daemon(Path::new("/d"), &[]), "answers in /d"),
+            (without_daemon(Path::new("/d"), true, &[]), "answers in /d"),
         ] {
             assert!(offers[0].why_unhealthy(&offers[0].slots[0]).unwrap().contains(reason));
         }
     }
 
+    #[test]
+    fn a_running_task_s_devices_stay_healthy_while_the_daemon_restarts() {
+        let tenants = vec![Tenant { nomad_devices: vec![4, 9], ..Tenant::default() }];
+        let earlier = offers([Card { tenants, ..card(0, 77) }]);
+        assert_eq!(healthy(&without_daemon(Path::new("/d"), false, &earlier)[0]), [4, 9].into());
+    }
+
+    #[derive(Clone, Debug)]
+    enum Step {
+        /// With the size, and which of the free devices Nomad takes.
+        Place(usize, Index),
+        /// A placed task's shim registers, or exits until its restart.
+        StartOrExit(Index),
+        Outsider(usize),
+    }
+
+    fn step() -> impl Strategy<Value = Step> {
+        prop_oneof![
+            (1..30usize, any::<Index>()).prop_map(|(size, choice)| Step::Place(size, choice)),
+            any::<Index>().prop_map(Step::StartOrExit),
+            (1..30usize).prop_map(Step::Outsider),
+        ]
+    }
+
     proptest! {
-        /// Each step is a tenant's size, whether Nomad places it, and which free devices Nomad takes.
         #[test]
-        fn nomad_sees_as_much_free_as_the_daemon_has(
-            steps in prop::collection::vec((1..30u64, any::<bool>(), any::<Index>()), 1..12)
+        fn nomad_sees_what_neither_its_allocations_nor_others_have(
+            steps in prop::collection::vec(step(), 1..24)
         ) {
-            let (mut free, mut tenants, mut allocated) = (79, Vec::new(), BTreeSet::new());
-            let healthy_now = |free, tenants: &Vec<Tenant>| {
-                healthy(&offers([Card { tenants: tenants.clone(), ..card(0, free) }])[0])
-            };
-            for (size, is_nomads, choice) in steps {
-                let before = healthy_now(free, &tenants);
-                let mut unallocated: Vec<_> = before.difference(&allocated).copied().collect();
-                prop_assert_eq!(unallocated.len() as u64, free);
-                let Some(left) = free.checked_sub(size) else { continue };
-                free = left;
-                if is_nomads {
-                    let first = choice.index(unallocated.len());
-                    unallocated.rotate_left(first);
-                    let nomad_devices = unallocated[..size as usize].to_vec();
-                    allocated.extend(&nomad_devices);
-                    tenants.push(Tenant { nomad_devices, ..Tenant::default() });
-                    prop_assert_eq!(healthy_now(free, &tenants), before);
+            let (mut outside, mut offers) = (0, Vec::new());
+            let mut tasks: Vec<(Vec<u16>, bool)> = Vec::new();
+            for step in steps {
+                let running = tasks.iter().filter(|task| task.1).map(|task| task.0.clone());
+                let tenants: Vec<_> =
+                    running.map(|nomad_devices| Tenant { nomad_devices, ..Tenant::default() }).collect();
+                let reserved = outside + tenants.iter().map(|it| it.nomad_devices.len()).sum::<usize>();
+                let gpus = vec![Card { tenants, ..card(0, 79 - reserved as u64) }];
+                offers = from_listing(&Listing { gpus, ..Listing::default() }, &offers);
+
+                let allocated = BTreeSet::from_iter(tasks.iter().flat_map(|task| task.0.clone()));
+                let mut free = Vec::from_iter(&healthy(&offers[0]) - &allocated);
+                prop_assert_eq!(free.len(), 79 - outside - allocated.len());
+                match step {
+                    Step::Place(size, choice) if size <= free.len() => {
+                        let first = choice.index(free.len());
+                        free.rotate_left(first);
+                        offers[0].note_use(&free[..size].iter().map(|&it| it.into()).collect());
+                        tasks.push((free[..size].to_vec(), false));
+                    }
+                    Step::StartOrExit(which) if !tasks.is_empty() => {
+                        which.get_mut(&mut tasks).1 ^= true;
+                    }
+                    Step::Outsider(size) if size <= free.len() => outside += size,
+                    _ => {}
                 }
             }
         }

@@ -14,18 +14,19 @@ use crate::offer::Offer;
 const COMMON_NODES: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
 
 pub fn additions(
-    offers: &[Offer],
+    offers: &mut [Offer],
     device_ids: &[String],
     directory: &Path,
 ) -> Result<TaskAdditions, String> {
-    let found = offers.iter().find_map(|offer| Some((offer, slots_of(offer, device_ids)?)));
-    let Some((offer, slots)) = found else {
+    let found = offers.iter_mut().find_map(|offer| Some((slots_of(offer, device_ids)?, offer)));
+    let Some((slots, offer)) = found else {
         return Err(format!("{device_ids:?} are not devices of one GPU; see `mps-shim ps`"));
     };
     // Nomad's servers hear of a closure seconds late. A failure here has the task placed elsewhere.
     if let Some(closure) = offer.closure.as_ref().filter(|it| it.is_lasting) {
         return Err(format!("{}, so the task must be rescheduled", closure.reason));
     }
+    offer.note_use(&slots);
     let pipes = directory.join(&offer.name).display().to_string();
     let budget = format!("{}G", slots.len());
     let limits: Vec<_> = (0..offer.uuids.len()).map(|gpu| format!("{gpu}={budget}")).collect();
@@ -75,7 +76,7 @@ mod tests {
 
     fn reserve(second: Card, ids: &str) -> Result<TaskAdditions, String> {
         let ids: Vec<_> = ids.split_whitespace().map(Into::into).collect();
-        additions(&offers([card(0, 79), second]), &ids, Path::new("/d"))
+        additions(&mut offers([card(0, 79), second]), &ids, Path::new("/d"))
     }
 
     #[test]

@@ -22,15 +22,18 @@ pub fn launch<'a>(host: &'a Host, node: &'a Node, role: Role, directory: &str) -
     let files = libraries.split_whitespace().filter(|it| it.starts_with('/') && !it.ends_with(':'));
     let entry = |file| format!("{:?} = {file:?}\n", fs::canonicalize(file).unwrap());
     let chroot: String = BTreeSet::from_iter(files).into_iter().map(entry).collect();
-    let (root, plugins) = (stage().root(), stage().plugins());
+    let (root, plugins, data) = (stage().root(), stage().plugins(), host.gpu.directory());
     let own = format!(
         r#"plugin_dir = {plugins:?}
         plugin "raw_exec" {{ config {{ enabled = true }} }}
-        client {{ chroot_env {{ {chroot} {root:?} = {root:?} }} }}"#
+        client {{
+            chroot_env {{ {chroot} {root:?} = {root:?} }}
+            host_volume "data" {{ path = {data:?} }}
+        }}"#
     );
     let file = host.gpu.directory().join("plugin.hcl");
     fs::write(&file, shipped.replace(r#"directory = "/run/mps-shim""#, directory) + &own).unwrap();
-    Agent::launch(host, Some(node), role, &[file])
+    Agent::launch(host, Some(node), role, &[file, repository("nomad/plugin-docker.hcl")])
 }
 
 pub fn start<'a>(host: &'a Host, node: &'a Node, role: Role) -> Agent<'a> {
@@ -85,7 +88,7 @@ pub fn await_in_node_status(agent: &Agent, text: &str) {
 }
 
 /// Gives the reason that `nomad job status` shows.
-fn await_pending(agent: &Agent, job: &str) -> String {
+pub fn await_pending(agent: &Agent, job: &str) -> String {
     let mut status = String::new();
     eventually(&format!("{job} is pending"), || {
         status = succeed(agent.nomad("job status").arg(job));
@@ -124,7 +127,6 @@ fn a_request_comes_from_one_gpu_and_is_pending_until_one_has_room() {
     ["fourth", "fifth"].iter().for_each(|name| submit(&agent, host, name, 29));
     let fourth_s_gpu = placed(host, "fourth").0;
     assert_ne!(fourth_s_gpu, placed(host, "fifth").0);
-    await_offers(&agent, &[79, 79]);
 
     agent.stop("first");
     assert_eq!(placed(host, "third").0, first_s_gpu);
@@ -190,6 +192,49 @@ fn under_each_driver_a_task_has_its_budget_and_its_stop_hurts_nobody() {
         assert!(agent.stop(&name) > 128);
         neighbours.assert_unhurt();
     }
+}
+
+#[test]
+fn a_docker_task_keeps_its_own_volumes() {
+    if !can_run() {
+        return;
+    }
+    let node = Node::with(Engines::Current, Host::with_daemon(1)).with_docker();
+    let (host, agent) = (&node.host, start(&node.host, &node, Role::Development));
+    let mut job = job(host, "writer", "docker", 2, "open exec cp /bin/id /data/written");
+    job["Type"] = "batch".into();
+    let group = &mut job["TaskGroups"][0];
+    group["Volumes"] = json!({ "data": { "Name": "data", "Type": "host", "Source": "data" } });
+    group["Tasks"][0]["VolumeMounts"] = json!([{ "Volume": "data", "Destination": "/data" }]);
+    agent.run(&job);
+    eventually("the task has ended", || {
+        agent.task("writer")["Events"].to_string().contains("Terminated")
+    });
+    assert_eq!(agent.exit_statuses("writer"), [0]);
+    assert!(host.gpu.directory().join("written").exists());
+}
+
+/// Outside development mode, a client tells its servers of a change only after 5 to 10 s.
+#[test]
+fn a_task_that_is_placed_just_after_a_cordon_does_not_start_there() {
+    if !can_run() {
+        return;
+    }
+    let node = Node::on(Host::with_daemon(1));
+    let (host, agent) = (&node.host, start(&node.host, &node, Role::Lasting));
+    await_offers(&agent, &[79]);
+    host.order("gpu cordon 0 --reason fan");
+    await_in_node_status(&agent, "GPU 0 is cordoned: fan");
+    submit(&agent, host, "late", 8);
+    eventually("it has been turned away, or is pending", || {
+        let allocations = agent.get("/v1/job/late/allocations").to_string();
+        allocations.contains("so the task must be rescheduled")
+            || succeed(&mut agent.nomad("job status late")).contains("Placement Failure")
+    });
+    assert_eq!(
+        host.gpu.shim("history late/late --directory").arg(host.directory()).finish().status,
+        1
+    );
 }
 
 #[test]
@@ -263,7 +308,6 @@ fn after_an_evacuation_the_shipped_job_runs_on_the_other_gpu() {
     run.args([&format!("-var=image={}", host.image.0), r#"-var=args=["tenant", "open", "idle"]"#]);
     succeed(run.arg(repository("nomad/share.nomad.hcl")));
     let (gpu, before) = placed(host, "share");
-    // Until then a failure would count against the deployment, and Nomad would reschedule nothing.
     eventually("the deployment is over", || {
         agent.get("/v1/job/share/deployment")["Status"] == "successful"
     });

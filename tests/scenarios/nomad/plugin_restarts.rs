@@ -5,7 +5,9 @@ use std::fs;
 use mps_shim_tests::{Signal, Spawn, eventually, signal, stage};
 
 use super::agent::{Agent, Role};
-use super::plugin::{await_in_node_status, await_offers, can_run, job, placed, start, submit};
+use super::plugin::{
+    await_in_node_status, await_offers, await_pending, can_run, job, placed, start, submit,
+};
 use crate::engine::{Host, succeed};
 use crate::runtime::node::{Engines, Node};
 
@@ -27,7 +29,12 @@ fn undisturbed(agent: &Agent, host: &Host, driver: &str) -> impl Fn(&Agent, &Hos
     agent.run(&job(host, "lasting", driver, 50, "neighbour"));
     let client = placed(host, "lasting").1["clients"][0]["pid"].take();
     move |agent, host, newcomer| {
+        await_in_node_status(agent, "/ 51200 MiB");
         await_offers(agent, &[79]);
+        let too_large = format!("too-large-{newcomer}");
+        submit(agent, host, &too_large, 30);
+        await_pending(agent, &too_large);
+        succeed(agent.nomad("job stop -detach").arg(too_large));
         submit(agent, host, newcomer, 29);
         placed(host, newcomer);
         agent.stop(newcomer);

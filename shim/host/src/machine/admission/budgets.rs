@@ -224,7 +224,11 @@ impl Admissions {
         let gpu = turn.groups[group].cards[0].alias();
         let wait = |what: &str| {
             let reason = format!("it waits for its budget of {budget} on GPU {gpu}, {what}");
-            Err(Delay::Answer(Admission::Cordoned { reason }))
+            // A task of Nomad's gives up at its start timeout, so that Nomad can move it.
+            Err(Delay::Answer(match request.tenant.is_scheduled {
+                true => Admission::Wait { reason },
+                false => Admission::Cordoned { reason },
+            }))
         };
         let offering =
             offerings.entry(group).or_insert_with(|| self.offering(group, conditions, turn.now));
