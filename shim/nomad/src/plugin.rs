@@ -1,17 +1,17 @@
 //! Follows the daemon, and tells Nomad what it has to offer.
 
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::{Stream, stream};
-use mps_shim_serve::operator::{Daemon, USUAL_DIRECTORY};
+use mps_shim_serve::operator::Daemon;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::messages::{Fingerprint, Stats, TaskAdditions};
 use crate::offer::{self, Offer};
-use crate::{describe, reserve, settings};
+use crate::settings::{self, Settings};
+use crate::{describe, reserve};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A daemon that takes longer to answer counts as absent.
@@ -22,20 +22,20 @@ const BRIEF_ABSENCE: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Plugin {
     pub shutdown: Notify,
-    directory: OnceLock<PathBuf>,
+    settings: OnceLock<Settings>,
     /// As of the last poll.
     offers: Mutex<Vec<Offer>>,
 }
 
 impl Plugin {
     pub fn configure(&self, msgpack: &[u8]) -> Result<(), String> {
-        let directory = settings::directory(msgpack)?;
-        self.directory.get_or_init(|| directory);
+        let settings = settings::read(msgpack)?;
+        self.settings.get_or_init(|| settings);
         Ok(())
     }
 
-    fn directory(&self) -> &Path {
-        self.directory.get().map_or(Path::new(USUAL_DIRECTORY), PathBuf::as_path)
+    fn settings(&self) -> &Settings {
+        self.settings.get_or_init(Settings::default)
     }
 
     /// The devices now, and again at each change. It never fails or ends, because Nomad would then
@@ -58,7 +58,7 @@ impl Plugin {
 
     /// `answered` is when the daemon last did.
     async fn poll(&self, answered: &mut Instant) {
-        let daemon = Daemon::at(self.directory().into());
+        let daemon = Daemon::at(self.settings().directory.clone());
         let listing = timeout(PATIENCE, daemon.list()).await.ok().and_then(Result::ok);
         if listing.is_some() {
             *answered = Instant::now();
@@ -67,7 +67,7 @@ impl Plugin {
         let mut offers = self.offers();
         *offers = match listing {
             Some(listing) => offer::from_listing(&listing, &offers),
-            None => offer::without_daemon(self.directory(), is_lasting, &offers),
+            None => offer::without_daemon(&self.settings().directory, is_lasting, &offers),
         };
     }
 
@@ -84,6 +84,6 @@ impl Plugin {
     }
 
     pub fn reserve(&self, device_ids: &[String]) -> Result<TaskAdditions, String> {
-        reserve::additions(&mut self.offers(), device_ids, self.directory())
+        reserve::additions(&mut self.offers(), device_ids, self.settings())
     }
 }

@@ -10,13 +10,14 @@ use mps_shim_protocol::host::NOMAD_DEVICES;
 
 use crate::messages::{DeviceNode, Mount, TaskAdditions};
 use crate::offer::Offer;
+use crate::settings::Settings;
 
 const COMMON_NODES: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
 
 pub fn additions(
     offers: &mut [Offer],
     device_ids: &[String],
-    directory: &Path,
+    Settings { directory, exec_tasks }: &Settings,
 ) -> Result<TaskAdditions, String> {
     let found = offers.iter_mut().find_map(|offer| Some((slots_of(offer, device_ids)?, offer)));
     let Some((slots, offer)) = found else {
@@ -33,6 +34,7 @@ pub fn additions(
     let slots: Vec<_> = slots.iter().map(usize::to_string).collect();
     let variables = [
         // On seeing this, Nomad's Docker driver uses the runtime that its `nvidia_runtime` names.
+        // Ours then mounts the GPU's pipe directory, and adds the shim.
         ("NVIDIA_VISIBLE_DEVICES", offer.uuids.join(",")),
         ("CUDA_MPS_PIPE_DIRECTORY", pipes.clone()),
         ("MPS_SHIM_GPU_MEMORY", budget),
@@ -40,10 +42,11 @@ pub fn additions(
         ("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", limits.join(",")),
         (NOMAD_DEVICES, slots.join(",")),
     ];
+    // The variable must hold for a `raw_exec` task too, so the mount is at the host's path.
+    let mount = Mount { task_path: pipes.clone(), host_path: pipes, is_read_only: true };
     Ok(TaskAdditions {
         variables: variables.map(|(name, value)| (name.into(), value)).into(),
-        // It is at the host's path, because a `raw_exec` task gets no mounts.
-        mounts: vec![Mount { task_path: pipes.clone(), host_path: pipes, is_read_only: true }],
+        mounts: Vec::from_iter(exec_tasks.then_some(mount)),
         nodes: device_nodes(offer, directory),
     })
 }
@@ -76,13 +79,13 @@ mod tests {
 
     fn reserve(second: Card, ids: &str) -> Result<TaskAdditions, String> {
         let ids: Vec<_> = ids.split_whitespace().map(Into::into).collect();
-        additions(&mut offers([card(0, 79), second]), &ids, Path::new("/d"))
+        additions(&mut offers([card(0, 79), second]), &ids, &Settings::default())
     }
 
     #[test]
     fn a_task_gets_its_devices_gpu_and_a_gib_for_each() {
         let variables = reserve(card(1, 79), "gpu1-070 gpu1-002 gpu1-009").unwrap().variables;
-        assert_eq!(variables["CUDA_MPS_PIPE_DIRECTORY"], "/d/GPU-1");
+        assert_eq!(variables["CUDA_MPS_PIPE_DIRECTORY"], "/run/mps-shim/GPU-1");
         assert_eq!(variables["MPS_SHIM_GPU_MEMORY"], "3G");
         assert_eq!(variables[NOMAD_DEVICES], "2,9,70");
     }

@@ -139,10 +139,16 @@ impl PipeDirectory {
             return failure;
         }
         let origin = if self.named { "" } else { " (the default, as no variable names another)" };
-        let fix = format!(
-            "{START_DAEMON}, mount its directory here, and name it in {VARIABLE}; if the workload \
-             starts a control daemon of its own, give the shim --mps off"
-        );
+        let fix = match setting(host::NOMAD_DEVICES) {
+            Some(_) => format!(
+                "{START_DAEMON}; for Nomad's `exec` driver, also set `exec_tasks = true` in the \
+                 configuration of mps-shim-nomad"
+            ),
+            None => format!(
+                "{START_DAEMON}, mount its directory here, and name it in {VARIABLE}; if the \
+                 workload starts a control daemon of its own, give the shim --mps off"
+            ),
+        };
         let absent =
             |state| id.fail(MayPass, format!("the pipe directory {path:?}{origin} {state}"), &fix);
         match fs::metadata(&socket).map_err(|error| error.kind()) {

@@ -75,7 +75,11 @@ fn it_says_which_engines_have_the_runtime() {
     node = node.with_docker();
     assert_eq!(standing(&node, "docker")["status"], "pass");
 
-    node.succeed("mount -t tmpfs none /etc/containers");
+    // The sandbox shares the machine's files, so Podman's settings go to a layer of its own.
+    node.succeed("mkdir /run/upper /run/work");
+    node.succeed(
+        "mount -t overlay none /etc -o lowerdir=/etc,upperdir=/run/upper,workdir=/run/work",
+    );
     assert_eq!(standing(&node, "podman")["status"], "warn");
     node.succeed("HERE/mps-shim runtime configure podman --write");
     assert_eq!(standing(&node, "podman")["status"], "pass");

@@ -59,7 +59,7 @@ fn tenant_stop_says_when_it_finds_several_tenants_or_none_or_no_shim() {
 fn the_evacuated_status_is_only_for_a_stop_by_the_operator() {
     let host = Host::start(Gpu::setup(), "");
     let polite = |options: &str| {
-        let job = host.run(options, "open handle=TERM,0 idle");
+        let job = host.run(options, "handle=TERM,0 open idle");
         job.expect("idle");
         job
     };

@@ -15,8 +15,8 @@ pub fn can_run() -> bool {
     Engines::Current.are_here() && has(&["nomad version"])
 }
 
-/// An agent with the shipped settings of the plugin, but for this directory.
-pub fn launch<'a>(host: &'a Host, node: &'a Node, role: Role, directory: &str) -> Agent<'a> {
+/// An agent with the shipped files, but with these settings of the plugin.
+pub fn launch<'a>(host: &'a Host, node: &'a Node, role: Role, settings: &str) -> Agent<'a> {
     let shipped = fs::read_to_string(repository("nomad/plugin.hcl")).unwrap();
     let libraries = succeed(Command::new("ldd").args([stage().shim(), stage().tenant()]));
     let files = libraries.split_whitespace().filter(|it| it.starts_with('/') && !it.ends_with(':'));
@@ -32,7 +32,8 @@ pub fn launch<'a>(host: &'a Host, node: &'a Node, role: Role, directory: &str) -
         }}"#
     );
     let file = host.gpu.directory().join("plugin.hcl");
-    fs::write(&file, shipped.replace(r#"directory = "/run/mps-shim""#, directory) + &own).unwrap();
+    let shipped = shipped.replace("exec_tasks = false", "");
+    fs::write(&file, shipped.replace(r#"directory = "/run/mps-shim""#, settings) + &own).unwrap();
     Agent::launch(host, Some(node), role, &[file, repository("nomad/plugin-docker.hcl")])
 }
 
@@ -169,7 +170,9 @@ fn under_each_driver_a_task_has_its_budget_and_its_stop_hurts_nobody() {
         return;
     }
     let node = Node::with(Engines::Current, Host::with_daemon(1)).with_docker();
-    let (host, agent) = (&node.host, start(&node.host, &node, Role::Development));
+    let settings = format!("directory = {:?}\nexec_tasks = true", node.host.directory());
+    let (host, agent) =
+        (&node.host, launch(&node.host, &node, Role::Development, &settings).registered());
     let neighbours = host.gpu.neighbours(1);
     for driver in ["docker", "exec", "raw_exec"] {
         let name = driver.replace('_', "-");
@@ -345,9 +348,11 @@ fn a_bad_setting_is_named() {
         return;
     }
     let node = Node::on(Host::without_daemon());
-    for (setting, named) in
-        [(r#"directory = "run/gpus""#, "`directory` is"), (r#"dirctory = "/run""#, "dirctory")]
-    {
+    for (setting, named) in [
+        (r#"directory = "run/gpus""#, "`directory` is"),
+        (r#"dirctory = "/run""#, "dirctory"),
+        (r#"exec_tasks = "maybe""#, "exec_tasks"),
+    ] {
         launch(&node.host, &node, Role::Development, setting).process.expect(named);
     }
     let by_hand = Command::new(stage().plugins().join("mps-shim-nomad")).finish();
