@@ -62,7 +62,7 @@ impl Failure {
     }
 }
 
-/// Any other error is a failure of the shim's own.
+/// Any other error counts as a failure of the shim itself.
 impl<E: std::error::Error> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::new(Exit::Shim, error)

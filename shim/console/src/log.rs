@@ -54,7 +54,7 @@ enum Level {
     Debug,
 }
 
-/// Flushes the log when dropped, within a bound.
+/// Flushes the log when dropped, waiting at most `LAST_FLUSH`.
 pub struct Log(());
 
 struct Stderr;
@@ -82,7 +82,7 @@ pub fn start(options: Options) -> Log {
 
 fn start_thread() -> SyncSender<Entry> {
     let (sender, entries) = mpsc::sync_channel(BACKLOG_LINES);
-    // With no room for a thread the log is lost, which must not end the workload.
+    // If the thread cannot start, the log is lost. That must not end the workload.
     let _ = thread::Builder::new().name("log".into()).spawn(move || entries.iter().for_each(write));
     sender
 }
@@ -101,7 +101,7 @@ fn write(entry: Entry) {
 
 impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        // An offset of -1 is the file's own.
+        // An offset of -1 writes at the file's current position.
         if BACKLOG.get().is_none()
             && let Ok(written @ 1..) =
                 pwritev2(io::stderr(), &[IoSlice::new(line)], u64::MAX, ReadWriteFlags::NOWAIT)

@@ -23,7 +23,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// A duration that may be left open.
+/// A duration, or `None` for `forever`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit(pub Option<Duration>);
 
@@ -77,12 +77,13 @@ pub fn signal_name(signal: i32) -> String {
     }
 }
 
-/// Spells out control and invisible characters, so that another's text stays one inert line.
+/// Escapes control and invisible characters, so that untrusted text stays on one line and cannot
+/// act on the terminal.
 pub fn printable(text: &str) -> String {
     text.escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"")
 }
 
-/// A switch, as its variable gives it.
+/// A boolean, as it is written in an environment variable.
 pub fn switch(text: &str) -> Result<bool, String> {
     match text.trim().to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),

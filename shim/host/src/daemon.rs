@@ -24,7 +24,8 @@ use crate::machine::Event;
 use crate::metrics;
 use crate::options::{Options, Rules};
 
-/// We keep four for each client, and an MPS server inherits the limit and keeps more.
+/// The limit on open files. The daemon keeps four descriptors for each client, and an MPS server,
+/// which inherits the limit, keeps more.
 const DESCRIPTORS: u64 = 65_536;
 
 pub async fn serve(options: Options) -> Outcome {
@@ -46,7 +47,7 @@ pub async fn serve(options: Options) -> Outcome {
     spawn_local(async move {
         stop_signals.next().await;
         daemon.stop();
-        // Further ones must not end this process.
+        // Later stop signals are consumed, so that they do not end this process.
         while stop_signals.next().await.is_some() {}
     });
     host.run().await
@@ -96,7 +97,8 @@ impl Subject for Daemon {
         })
     }
 
-    /// Restarting this process for one GPU's sake could end the tenants of all the others.
+    /// The daemon is always live, since a restart for one GPU's sake could end the tenants of all
+    /// the others.
     fn live(&self) -> Result<(), String> {
         Ok(())
     }

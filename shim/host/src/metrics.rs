@@ -13,7 +13,8 @@ use strum::IntoEnumIterator;
 
 use crate::machine::{Machine, Time};
 
-/// On each GPU. The smallest of any more share one label.
+/// The most tenant names in one GPU's labels. Beyond that, the tenants with the least memory share
+/// the label `(other)`.
 const MOST_NAMES: usize = 64;
 
 type Labels = Vec<(&'static str, String)>;
@@ -61,7 +62,8 @@ pub fn register(machine: &Machine, now: Time, registry: &mut Registry) {
     culprits(&listing.culprits, metrics);
 }
 
-/// The label is the bare name, so the Compose projects that share one share its series.
+/// The label is the name without its project, so services of the same name in different Compose
+/// projects share a series.
 fn culprits(culprits: &[Culprit], metrics: &mut Metrics<'_>) {
     let faults = metrics.counter("tenant_faults", "Faults for which the tenant was blamed");
     let last = metrics.peak("tenant_last_fault_timestamp_seconds", "When it was last blamed");

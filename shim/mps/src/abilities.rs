@@ -44,7 +44,7 @@ pub struct Abilities {
 }
 
 impl Abilities {
-    /// Protocol 3 is for those who ask for it, with a program that has it.
+    /// Protocol 3 is used only if the environment asks for it and the control program supports it.
     pub async fn find() -> Result<Self, ToolError> {
         let asked = env::var(PROTOCOL_VARIABLE).unwrap_or_default();
         let is_root = geteuid().is_root();
@@ -66,7 +66,8 @@ impl Abilities {
     }
 }
 
-/// No other flag is safe to try: protocol 3 quits with `-q`, which means something else to driver 580.
+/// Only `-h` is safe to try. For example, `-q` quits under protocol 3, but means something else to
+/// driver 580.
 async fn help(protocol: Protocol) -> Result<String, ToolError> {
     let mut command = Command::new(TOOL);
     match ask(command.arg("-h").env(PROTOCOL_VARIABLE, protocol.number()), "", DEADLINE).await {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use mps_shim_protocol::Gpu;
 use serde::Serialize;
 
-/// Those whose logs have been read.
+/// The driver versions whose log formats are known.
 const KNOWN_DRIVERS: RangeInclusive<u32> = 535..=595;
 const BARE_UUID_LENGTH: usize = 36;
 
@@ -23,7 +23,7 @@ pub struct Card {
 pub struct Mig {
     /// Its number among the instances of its GPU.
     pub device: u32,
-    /// Its compute slices, and those of all the instances of its GPU.
+    /// The instance's compute slices. `all_slices` is the total over all the instances of its GPU.
     pub slices: usize,
     pub all_slices: usize,
 }
@@ -44,7 +44,7 @@ impl Card {
         self.mig.map_or(whole, |mig| whole * mig.slices / mig.all_slices.max(1))
     }
 
-    /// What cannot be seen of it, if anything.
+    /// A description of what the daemon cannot observe on this card, if anything.
     pub fn blind_spots(&self) -> Option<String> {
         let (first, last) = KNOWN_DRIVERS.into_inner();
         let is_known = self.driver_major().is_some_and(|major| KNOWN_DRIVERS.contains(&major));
@@ -84,7 +84,8 @@ pub(crate) fn is_orin(gpu: &Gpu) -> bool {
     !is_mig(gpu) && !gpu.0.starts_with("GPU-")
 }
 
-/// CUDA takes a UUID only with its prefix. An Orin is the one GPU of its driver.
+/// The GPU's name in `CUDA_VISIBLE_DEVICES`. CUDA needs a UUID's prefix, which an Orin lacks. But
+/// an Orin is its driver's only GPU, so index 0 names it.
 pub(crate) fn cuda_name(gpu: &Gpu) -> &str {
     if is_orin(gpu) { "0" } else { &gpu.0 }
 }

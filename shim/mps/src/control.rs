@@ -24,7 +24,7 @@ const POLL: Duration = Duration::from_millis(50);
 #[derive(Clone)]
 pub struct Control {
     pub directory: PathBuf,
-    /// For each command.
+    /// The time limit for each command.
     pub deadline: Duration,
 }
 
@@ -41,7 +41,7 @@ pub enum Answer {
     Servers(Vec<Server>),
     /// How the control daemon failed to answer.
     Missed(String),
-    /// What kept the question from reaching it.
+    /// What kept the question from reaching the control daemon.
     NotAsked(String),
 }
 
@@ -59,7 +59,7 @@ impl Control {
     }
 
     pub async fn server_pids(&self) -> Result<Vec<i32>, ToolError> {
-        if protocol3::is_spoken_in(&self.directory) {
+        if protocol3::is_used_in(&self.directory) {
             return Ok(self.named_servers().await?.iter().filter_map(|it| it.pid).collect());
         }
         let said = self.send("get_server_list").await?;
@@ -67,14 +67,15 @@ impl Control {
     }
 
     pub async fn servers(&self) -> Result<Vec<Server>, ToolError> {
-        if protocol3::is_spoken_in(&self.directory) {
+        if protocol3::is_used_in(&self.directory) {
             return self.running_named_servers().await;
         }
         let mut servers = Vec::new();
         for pid in self.server_pids().await? {
             let said = self.send(&format!("get_server_status {pid}")).await?;
             let state = if said.starts_with("Unknown command") { UNTOLD.into() } else { said };
-            // A server that has ended since the list was made is answered with a sentence.
+            // If the server has ended since it was listed, the answer is an error sentence instead
+            // of pids.
             if let Some(clients) = pids(&self.send(&format!("get_client_list {pid}")).await?) {
                 servers.push(Server { pid, state, clients });
             }
@@ -82,7 +83,8 @@ impl Control {
         Ok(servers)
     }
 
-    /// Like `servers`, but tells the control daemon's trouble from the asker's own.
+    /// Like `servers`, but distinguishes a failure of the control daemon from a failure on our
+    /// side.
     pub async fn check(&self) -> Answer {
         let error = match self.servers().await {
             Ok(servers) => return Answer::Servers(servers),
@@ -100,13 +102,14 @@ impl Control {
         }
     }
 
-    /// For later clients, on each of its first `gpus` GPUs.
+    /// Sets the limits for clients that attach later, on each of the control daemon's first `gpus`
+    /// GPUs.
     pub async fn limit(&self, limits: Defaults, gpus: usize) -> Result<(), ToolError> {
-        if protocol3::is_spoken_in(&self.directory) {
+        if protocol3::is_used_in(&self.directory) {
             return self.limit_named_server(limits).await;
         }
         self.set(limits, gpus, "set_default", "").await?;
-        // Defaults are for later servers, and an adopted daemon has one already.
+        // Defaults apply only to later servers, and an adopted control daemon has a server already.
         for server in self.server_pids().await? {
             self.set(limits, gpus, "set", &format!(" {server}")).await?;
         }
@@ -126,7 +129,7 @@ impl Control {
         let threads = (limits.thread_percentage)
             .map(|share| format!("{verb}_active_thread_percentage{server} {share}"));
         for command in memory.chain(threads) {
-            // It accepts with silence or with a number, and refuses with a sentence.
+            // The tool prints nothing or a number on success, and a sentence on refusal.
             let said = self.send(&command).await?;
             if said.starts_with(|first: char| !first.is_ascii_digit()) {
                 let tool = format!("{TOOL}, given `{command}`,");
@@ -166,7 +169,7 @@ impl Control {
         Ok(servers)
     }
 
-    /// Limits belong to a server here, so it is made first.
+    /// Under protocol 3 limits belong to a server, so the server is created first.
     async fn limit_named_server(&self, limits: Defaults) -> Result<(), ToolError> {
         if !self.named_servers().await?.iter().any(|server| server.name == SERVER) {
             self.call(&["server", "create", SERVER, &format!("--uid={}", geteuid())]).await?;

@@ -38,7 +38,7 @@ pub struct LostCard {
 
 /// A line of `nvidia-smi -L`.
 struct Device<'a> {
-    /// Of its GPU.
+    /// The index of the GPU, which its MIG instances share.
     index: u32,
     uuid: &'a str,
     /// A MIG instance's profile and number.
@@ -109,7 +109,8 @@ async fn ask_card_by_card() -> Result<(String, Vec<LostCard>), ToolError> {
         let tells_nothing = |answer: &Result<_, ToolError>| {
             answer.as_ref().is_err_and(|error| !tells_of_loss(&error.cause()))
         };
-        // Then the tool is at fault, and not eight cards at once.
+        // If no query gave a usable answer, `nvidia-smi` itself is at fault, rather than eight
+        // cards at once.
         if answers.iter().all(tells_nothing) {
             answers.swap_remove(0)?;
         }

@@ -1,4 +1,5 @@
-//! Knocks on the control daemon's socket. It serves one connection at a time, so each is brief.
+//! Tests whether a control daemon answers on its socket. It serves one connection at a time, so
+//! each connection is kept brief.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -16,7 +17,7 @@ pub const SOCKET: &str = "control";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Greeting {
     Answered(Daemon),
-    /// It is stopped or wedged, or another connection holds it.
+    /// The control daemon is stopped or wedged, or is busy with another connection.
     Silent,
     /// There is no socket, or nothing listens on it.
     Dead,
@@ -25,7 +26,7 @@ pub enum Greeting {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Daemon {
-    /// None where it lies outside this pid namespace.
+    /// `None` if the control daemon is outside this pid namespace.
     pub pid: Option<i32>,
     pub uid: u32,
 }
@@ -46,10 +47,10 @@ pub async fn greet(pipe_directory: &Path, patience: Duration) -> Greeting {
 
 /// Whether a daemon listens here, even a wedged one.
 pub fn is_listening(pipe_directory: &Path) -> bool {
-    matches!(knock(pipe_directory), Ok(_) | Err(Errno::EAGAIN))
+    matches!(connect_to_daemon(pipe_directory), Ok(_) | Err(Errno::EAGAIN))
 }
 
-fn knock(pipe_directory: &Path) -> nix::Result<OwnedFd> {
+fn connect_to_daemon(pipe_directory: &Path) -> nix::Result<OwnedFd> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let connection = socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)?;
     connect(connection.as_raw_fd(), &UnixAddr::new(&pipe_directory.join(SOCKET))?)?;
@@ -58,7 +59,7 @@ fn knock(pipe_directory: &Path) -> nix::Result<OwnedFd> {
 
 async fn first_packet(pipe_directory: &Path) -> io::Result<Daemon> {
     // tokio has no type for packet sockets, but reading one is no different.
-    let mut connection = UnixStream::from_std(knock(pipe_directory)?.into())?;
+    let mut connection = UnixStream::from_std(connect_to_daemon(pipe_directory)?.into())?;
     if connection.read(&mut [0; 64]).await? == 0 {
         return Err(Errno::ECONNRESET.into());
     }

@@ -22,5 +22,5 @@ mod smi;
 pub mod tool;
 pub mod usage;
 
-/// The second is that of control protocol 3.
+/// NVIDIA's default pipe directories. The second is the default under control protocol 3.
 pub const DEFAULT_DIRECTORIES: [&str; 2] = ["/tmp/nvidia-mps", "/run/nvidia-mps"];

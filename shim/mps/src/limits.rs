@@ -4,7 +4,7 @@ use mps_shim_protocol::share::Priority;
 
 /// A little more than an empty context takes on an H100 or an H200.
 pub const CONTEXT_BYTES: u64 = 640 << 20;
-/// A little more than a server takes there.
+/// A little more than an MPS server takes on an H100 or an H200.
 pub const SERVER_BYTES: u64 = 128 << 20;
 
 #[derive(clap::Args, Clone, Copy, Debug, Default)]
@@ -21,9 +21,9 @@ pub struct Defaults {
 /// What a command to a control daemon does to the limits of later clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LimitChange {
-    /// It gives one of the daemon's limits another value.
+    /// The command gives another value to a limit that our options set.
     Replaced,
-    /// It sets a limit that the daemon leaves unset.
+    /// The command sets a limit that our options leave unset.
     Added,
 }
 
@@ -58,7 +58,7 @@ fn mebibytes(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "write one size from 1M to 16T with its unit, like 8G or 1536M".into())
 }
 
-/// In bytes.
+/// Parses a size such as `8G` into bytes.
 pub fn budget(text: &str) -> Result<u64, String> {
     Ok(mebibytes(text)? << 20)
 }

@@ -1,7 +1,8 @@
-//! A control daemon's output as a file, which never makes it wait and needs no reader.
+//! A control daemon's output, kept in a file so that the control daemon never blocks on it, even
+//! while nothing reads it.
 //!
-//! What has been read is punched out. So the file takes little room however long it gets, and a
-//! later reader finds its place by skipping the zeroes.
+//! The part that has been read is replaced by a hole. So the file takes little disk space however
+//! long it gets, and a later reader finds its place by skipping the zeroes.
 
 use std::fs::File;
 use std::io;
@@ -37,12 +38,12 @@ impl LogFile {
         Self::new(File::options().read(true).append(true).open(format!("/proc/{pid}/fd/1"))?)
     }
 
-    /// A path that leads to this very file, for a watch.
+    /// A path that leads to this open file, for inotify to watch.
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
     }
 
-    /// For the control daemon's output.
+    /// A handle to give the control daemon as its output.
     pub fn writer(&self) -> io::Result<File> {
         self.file.try_clone()
     }
@@ -75,7 +76,8 @@ impl LogFile {
         }
     }
 
-    /// Call it once the lines that were read can no longer be needed after a crash.
+    /// Frees the disk space of the lines that have been read. Call this only once a restart after a
+    /// crash would no longer need them.
     pub fn discard(&mut self) {
         let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         if self.last_byte != 0

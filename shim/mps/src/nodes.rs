@@ -41,8 +41,8 @@ impl Nodes {
         self.0.extend(newer.0);
     }
 
-    /// The nodes that a reader of this card has no use for. If the card's own is unknown, as that of
-    /// a lost card is, any node that no other card has may turn out to be it.
+    /// The nodes to deny to a reader of this card. If the card's own node is unknown, as for a lost
+    /// card, only the nodes known to belong to other cards are denied.
     pub fn foreign_to(&self, gpu: &Gpu) -> Vec<PathBuf> {
         match self.0.iter().find(|&(_, owner)| owner == gpu) {
             Some((own, _)) => beside(own).filter(|it| it != own && minor(it).is_some()).collect(),

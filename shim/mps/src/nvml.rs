@@ -35,7 +35,7 @@ pub(crate) struct Answer {
     pub result: Result<Usage, ReadError>,
     /// The child exits after this answer.
     pub is_last: bool,
-    /// Only the first answer has it.
+    /// Set only in the child's first answer.
     pub search: Option<Search>,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct Answer {
 pub(crate) struct Search {
     pub is_confined: bool,
     pub is_found: bool,
-    /// Of every card that answered.
+    /// The device nodes of every card that answered.
     pub nodes: Nodes,
 }
 
@@ -63,7 +63,8 @@ pub fn serve(gpu: &Gpu, denied_nodes: &[PathBuf]) -> io::Result<()> {
         request?;
         let device = device.as_ref().map_err(Clone::clone);
         let result = device.and_then(|device| read(gpu, device, &mut programs));
-        // To stay with another card open would keep that one from being reset once it is evacuated.
+        // A child that has another card open exits, since it would keep that card from being reset
+        // after an evacuation.
         let is_last = result.is_err() || nodes::open_nodes().len() > 1;
         let answer = Answer { result, is_last, search: search.take() };
         writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?)?;
@@ -156,7 +157,8 @@ fn user(nvml: &Nvml, process: &ProcessInfo, programs: &mut Programs) -> Option<U
     User::new(pid.try_into().unwrap_or(0), path, bytes)
 }
 
-/// In `nvidia-smi`'s words. Drivers before 570 refuse the field.
+/// The recovery action that the driver asks for, in `nvidia-smi`'s words. Drivers before 570 refuse
+/// the field.
 fn recovery_action(device: &Device) -> Option<String> {
     let samples = device.field_values_for(&[FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)]);
     let code = match samples.ok()?.pop()?.ok()?.value.ok()? {
@@ -175,7 +177,7 @@ fn recovery_action(device: &Device) -> Option<String> {
     })
 }
 
-/// An Orin has few of the figures.
+/// Turns `NotSupported` into `None`, since an Orin supports few of the queries.
 fn if_supported<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match result {
         Err(NvmlError::NotSupported) => Ok(None),

@@ -31,14 +31,15 @@ use super::control::{Control, TOOL, ToolError, point_at};
 use super::protocol3;
 
 pub const START_DEADLINE: Duration = Duration::from_secs(20);
-/// For a server to notice that its daemon has gone, and to leave in good order.
+/// How long a server gets to notice that its control daemon has gone, and to exit cleanly.
 const SERVER_GRACE: Duration = Duration::from_secs(2);
 const KILL_DEADLINE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(10);
 const LONGEST_SOCKET_PATH: usize = 107;
 const LONGEST_SOCKET_NAME: &str = "control_privileged";
 const GPUS_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
-/// Their UUIDs, which CUDA does not always know them by. Earlier releases did not set it.
+/// The variable with the GPUs' UUIDs, which `CUDA_VISIBLE_DEVICES` does not always hold. Earlier
+/// releases did not set it.
 const GPUS_LABEL: &str = "MPS_SHIM_SERVER_GPUS";
 
 #[derive(Debug, thiserror::Error)]
@@ -55,14 +56,15 @@ pub enum StartError {
     Silent,
 }
 
-/// How to start a control daemon. Whoever does must be a subreaper.
+/// How to start a control daemon. The calling process must be a subreaper.
 pub struct Launch<'a> {
     pub directory: &'a Path,
     pub gpus: &'a [Gpu],
     pub protocol: Protocol,
     pub multi_user: bool,
     pub outlives_us: bool,
-    /// Variables by which [`ControlDaemon::running`] knows it again.
+    /// Environment variables by which [`ControlDaemon::running`] recognises the control daemon
+    /// later.
     pub labels: &'a [(&'a str, String)],
 }
 
@@ -140,7 +142,7 @@ impl ControlDaemon {
         Self { process, end, last_line: Rc::default() }
     }
 
-    /// One that dies with this process, and whose log goes to `on_line`.
+    /// Starts a control daemon that dies with this process, and whose log goes to `on_line`.
     pub fn spawn(
         directory: &Path,
         gpus: &[Gpu],
@@ -222,7 +224,8 @@ impl ControlDaemon {
 
     /// Ends the daemon and its servers, and tells whether they have all gone.
     pub async fn end(&self) -> bool {
-        // It keeps no state, and a wedged one would obey nothing milder.
+        // The control daemon keeps no state, and a wedged one would ignore anything milder than
+        // SIGKILL.
         let _ = self.process.kill();
         self.signal_group(Some(Signal::SIGCONT));
         if timeout(SERVER_GRACE, self.group_gone()).await.is_ok() {

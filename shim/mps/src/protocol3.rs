@@ -20,19 +20,19 @@ const LOGS: &str = "logs";
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Listed {
     pub name: String,
-    /// None while it has no process.
+    /// `None` while the server has no process.
     pub pid: Option<i32>,
     pub status: String,
 }
 
-/// Of a directory in which we, or an earlier release, started a control daemon.
-pub(crate) fn is_spoken_in(directory: &Path) -> bool {
+/// Whether the control daemon that mps-shim started in this directory uses protocol 3.
+pub(crate) fn is_used_in(directory: &Path) -> bool {
     directory.join(LOGS).is_dir()
 }
 
 /// The pipe directory for the clients of the control daemon that we started in `directory`.
 pub fn client_pipes(directory: &Path) -> PathBuf {
-    if is_spoken_in(directory) { directory.join(SERVER) } else { directory.into() }
+    if is_used_in(directory) { directory.join(SERVER) } else { directory.into() }
 }
 
 /// Gives a log directory whose files are all `output`, so that their lines keep their order.

@@ -20,10 +20,10 @@ use super::card::is_mig;
 use super::nodes::Nodes;
 use super::nvml::{Answer, Search, VERB};
 use super::smi::{self, CARD_DEADLINE};
-use super::tool::while_awake;
+use super::tool::timeout_while_running;
 use super::usage::{ReadError, Usage};
 
-/// For a child that has the card open already.
+/// The time limit for a read by a child that has the card open already.
 const LATER_DEADLINE: Duration = Duration::from_secs(10);
 /// A process that outlives SIGKILL by this long is stuck in the driver.
 const EXIT_DEADLINE: Duration = Duration::from_secs(5);
@@ -35,7 +35,7 @@ static NODES: Mutex<Nodes> = Mutex::new(Nodes::new());
 /// Held while a child runs with no node known, so that the other readers wait for what it sees.
 static FIRST_SEARCH: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
-/// Dropping it kills its child, so that the card is left closed.
+/// Dropping a reader kills its child, so that the card is left closed.
 pub struct Reader {
     gpu: Gpu,
     child: Option<Child>,
@@ -60,7 +60,7 @@ impl Reader {
             return Err(ReadError::Unreadable(cause.into()));
         }
         let deadline = if self.is_child_idle { LATER_DEADLINE } else { CARD_DEADLINE };
-        let answer = while_awake(deadline, self.ask_nvml()).await;
+        let answer = timeout_while_running(deadline, self.ask_nvml()).await;
         if !self.is_child_idle {
             self.close().await;
         }
@@ -87,7 +87,8 @@ impl Reader {
     pub async fn close(&mut self) -> bool {
         self.is_child_idle = false;
         if let Some(child) = &self.child
-            && (child.kill().is_err() || while_awake(EXIT_DEADLINE, child.wait()).await.is_some())
+            && (child.kill().is_err()
+                || timeout_while_running(EXIT_DEADLINE, child.wait()).await.is_some())
         {
             self.child = None;
         }
@@ -100,7 +101,7 @@ impl Reader {
         }
         let _turn = Some(FIRST_SEARCH.lock().await).filter(|_| nodes().is_empty());
         let mut denied_nodes = nodes().foreign_to(&self.gpu);
-        // A child that is denied nothing has the last word, so this runs at most twice.
+        // The answer of a child with no denied nodes is final, so this loop runs at most twice.
         loop {
             self.child = Some(start_child(&self.gpu, &denied_nodes)?);
             let Answer { result, search, .. } = self.ask_child().await?;
@@ -117,8 +118,9 @@ impl Reader {
         }
     }
 
-    /// Whether the child may have missed a healthy card because the card has another node by now.
-    /// One that is known to be lost is rarely suspected of that, unless another card has moved.
+    /// Whether the child may have missed a healthy card because the card has moved to a denied
+    /// node. For a card known to be lost, this is suspected only once in each
+    /// `FULL_SEARCH_INTERVAL`, or when another card has moved.
     fn may_be_denied_its_card(&self, search: &Search) -> bool {
         let is_known_lost = self.missed_at.is_some_and(|it| it.elapsed() < FULL_SEARCH_INTERVAL);
         search.is_confined && !search.is_found && !(is_known_lost && search.nodes.is_empty())

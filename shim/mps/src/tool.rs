@@ -47,13 +47,13 @@ pub async fn ask(
     let tool = command.as_std().get_program().to_string_lossy().into_owned();
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     let exchange = async {
-        // It has all of its input from the start. Were we stopped while it waited for more, it would
-        // keep the control daemon's one connection.
+        // The tool gets all of its input before it starts. Otherwise, if we were suspended while it
+        // waited for input, it would block the control daemon's only connection.
         let (reader, mut writer) = io::pipe()?;
         writer.write_all(input.as_bytes()).map(|()| drop(writer))?;
         Child::spawn(die_with_parent(command).stdin(reader))?.output().await
     };
-    match while_awake(deadline, exchange).await {
+    match timeout_while_running(deadline, exchange).await {
         None => Err(ToolError::Silent { tool, deadline }),
         Some(Err(cause)) => Err(ToolError::Start { tool, cause }),
         Some(Ok(output)) if output.status.success() => {
@@ -67,9 +67,12 @@ pub async fn ask(
     }
 }
 
-/// A timeout in which time counts only while this process runs: when it is stopped, frozen or
-/// starved, so may the tool be.
-pub(crate) async fn while_awake<T>(deadline: Duration, work: impl Future<Output = T>) -> Option<T> {
+/// A timeout that counts only the time during which this process runs. When this process is
+/// stopped, frozen or starved, the tool may be too.
+pub(crate) async fn timeout_while_running<T>(
+    deadline: Duration,
+    work: impl Future<Output = T>,
+) -> Option<T> {
     const SLICES: u32 = 10;
     let mut work = pin!(work);
     for _ in 0..SLICES {

@@ -50,7 +50,7 @@ impl Code {
         }
     }
 
-    /// Who or what is behind that.
+    /// Who or what causes this fatal code.
     pub fn cause(self) -> &'static str {
         match self.0 {
             710 => "this is the client's own error, and no other tenant is affected",

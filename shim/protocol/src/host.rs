@@ -56,7 +56,7 @@ pub enum Notice {
     Released {
         client: u64,
     },
-    /// The median of how long its recent heartbeats waited for the GPU.
+    /// The median of how long the tenant's recent heartbeats waited for the GPU.
     Waited {
         micros: u64,
     },
@@ -65,7 +65,7 @@ pub enum Notice {
         client: u64,
         limit: ClientLimit,
     },
-    /// A stop has begun. The cause reads on from "stopping: ".
+    /// A stop has begun. The cause is worded to follow "stopping: ".
     Stopping {
         cause: String,
     },
@@ -79,9 +79,9 @@ pub enum Notice {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ClientLimit {
-    /// Its `CUDA_MPS_PINNED_DEVICE_MEM_LIMIT`.
+    /// The client's `CUDA_MPS_PINNED_DEVICE_MEM_LIMIT`.
     pub text: Option<String>,
-    /// In the order in which that counts them.
+    /// The client's GPUs, in the order in which that variable numbers them.
     pub gpus: Vec<Gpu>,
 }
 
@@ -93,7 +93,7 @@ pub struct Hello {
     pub release: String,
     /// `--name`, or else what the platform's variables offer.
     pub name: Option<String>,
-    /// For a tenant with no other name.
+    /// The host name, which names a tenant that has no other name.
     pub host_name: String,
     pub cell: Option<String>,
     /// The tenant's `CUDA_MPS_PINNED_DEVICE_MEM_LIMIT`.
@@ -103,11 +103,12 @@ pub struct Hello {
     /// How long the shim keeps a crashed client's memory mapped. Earlier releases do not say.
     pub crash_hold_millis: Option<u64>,
     pub share: Share,
-    /// Random, and the same on each connection. The next daemon knows the shim's reservation by it.
+    /// A random id that is the same on all of the shim's connections. A restarted daemon finds the
+    /// shim's reservation by it.
     pub instance: Option<String>,
     /// The id of its Nomad allocation.
     pub allocation: Option<String>,
-    /// The numbers of the devices, each a GiB, that it has from the Nomad plugin.
+    /// The numbers of the devices that the Nomad plugin gave the tenant. Each stands for one GiB.
     pub nomad_devices: Vec<u16>,
 }
 
@@ -128,7 +129,7 @@ pub enum Directive {
     },
     /// After a fault, to each tenant of that server.
     Blame(Blame),
-    /// Stop as for `mps-shim stop`. The reason reads on from "stopping: ".
+    /// Stop as for `mps-shim stop`. The reason is worded to follow "stopping: ".
     Stop {
         reason: String,
     },
@@ -136,7 +137,8 @@ pub enum Directive {
     OverBudget {
         reason: String,
     },
-    /// It has stayed over. `largest` is the client that has the most memory, if the shim introduced it.
+    /// The tenant has stayed over its budget. `largest` is the client that has the most memory, if
+    /// the shim introduced it.
     EndOverrun {
         reason: String,
         largest: Option<u64>,
@@ -153,18 +155,19 @@ pub enum Admission {
     Granted {
         /// A cell's pipe directory, relative to the one with the socket.
         directory: Option<String>,
-        /// The server works, and has a place and memory for a context. So the gate makes none.
+        /// The server works, and has a slot and memory for another context. So the gate need not
+        /// make a context to test that.
         has_room: bool,
-        /// For the log of an isolated tenant: that it is isolated, and the way back.
+        /// For the log of an isolated tenant: that it is isolated, and how to lift the isolation.
         #[serde(default)]
         isolation: Option<String>,
         #[serde(default)]
         terms: Option<Terms>,
     },
-    /// For something that should pass by itself, such as a server's start.
+    /// Wait for something that should end by itself, such as a server's start.
     Wait { reason: String },
-    /// For an operator's `uncordon`, for memory, or for the tenant's turn in the queue.
-    /// This wait does not use up the default start timeout.
+    /// Wait for an operator's `uncordon`, for memory, or for the tenant's turn in the queue. This
+    /// wait does not use up the default start timeout.
     Cordoned { reason: String },
     /// The reason names the remedy.
     Refused {
@@ -198,7 +201,7 @@ pub struct RestrictedTenant {
     pub containers: Vec<String>,
     /// The `directory` of its own cell if it is isolated, and `None` if it is refused.
     pub cell_directory: Option<String>,
-    /// What the order is, and the way back.
+    /// What the restriction is, and how to lift it.
     pub reason: String,
 }
 

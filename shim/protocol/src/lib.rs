@@ -33,7 +33,8 @@ pub const THREAD_PERCENTAGE_VARIABLE: &str = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 pub const PRIORITY_VARIABLE: &str = "CUDA_MPS_CLIENT_PRIORITY";
 /// The process name of `mps-shim probe`, which is no tenant's client.
 pub const PROBE_NAME: &CStr = c"mps-shim-probe";
-/// Ends the resident probe as soon as it has attached. It queues nothing but heartbeats.
+/// The signal that ends the resident probe as soon as it has attached. That probe queues nothing
+/// but heartbeats.
 pub const DISMISSAL: i32 = libc::SIGUSR1;
 
 /// Which of the driver's device nodes a descriptor is open on.

@@ -23,7 +23,7 @@ pub enum Order {
     },
     /// The host's daemon is being asked about the destination, which may take long.
     AwaitAdmission,
-    /// Comes before [`Order::Proceed`]: set these variables, which hold the process to its share.
+    /// Comes before [`Order::Proceed`]: set these variables, which limit the process to its share.
     Limit { variables: Vec<(String, String)> },
     /// The answer to a destination: go on into `cuInit`, with this directory if one is given.
     Proceed { pipe_directory: Option<OsString> },
@@ -52,8 +52,8 @@ pub struct Timing {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Report {
-    /// The process waits at the start of `cuInit` for an [`Order::Proceed`]. A repeat says where
-    /// a client went that has been answered already.
+    /// The process waits at the start of `cuInit` for an [`Order::Proceed`]. If the process has
+    /// been answered already, a repeat of this report only says where it went.
     Destination(Destination),
     /// Comes before a destination.
     OwnLimits(OwnLimits),
@@ -61,7 +61,8 @@ pub enum Report {
     State(ClientState),
     /// Carries the process's UVM descriptors, for the supervisor to hold past a crash.
     Descriptors,
-    /// The limit in its environment when it called `cuInit`, and all the GPUs that it sees.
+    /// The memory limit in the process's environment when it called `cuInit`, and all the GPUs that
+    /// it sees.
     MemoryLimit {
         text: Option<String>,
         gpus: Vec<Gpu>,
@@ -72,7 +73,7 @@ pub enum Report {
     /// Something that the agent cannot do here, short of leaving the process unprotected.
     Limitation(String),
     Armed,
-    /// The signal that it was armed for has come, and it has begun to drain.
+    /// The signal named in [`Order::Arm`] has arrived, and the process has begun to drain.
     Signalled,
     /// Every thread is parked, and only the GPU's queue is left to wait for.
     Parked,
@@ -103,7 +104,7 @@ pub struct OwnLimits {
 }
 
 impl OwnLimits {
-    /// `read` gives a variable's value. One that would not fit in a frame is cut.
+    /// `read` gives a variable's value. A value too long for a frame is truncated.
     pub fn from(read: impl Fn(&str) -> Option<OsString>) -> Self {
         let text = |name, most| {
             let value = read(name)?;
@@ -124,7 +125,7 @@ impl OwnLimits {
     }
 }
 
-/// Where a process's environment is about to take it.
+/// The pipe directory and the GPUs that a process's environment selects.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Destination {
     /// Its pipe directory as an absolute path, or `None` for the driver's default.

@@ -15,20 +15,20 @@ pub enum Request {
     List,
     /// Answered with a [`History`](crate::status::host::History).
     History,
-    /// Answered with `null` once it is stored. Its effects may take longer.
+    /// Answered with `null` once the order is stored. Its effects may take longer.
     Order(Order),
     /// Asks for a lease on one of these sets of GPUs. Answered with a [`Picked`].
     Pick(Vec<Vec<Gpu>>),
-    /// The same for a tenant that asks for a share.
+    /// Like `Pick`, for a tenant that asks for a share.
     PickFor(Vec<Vec<Gpu>>, Share),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Picked {
-    /// The position of the choice.
+    /// The index of the leased set among the request's choices.
     Leased(usize),
-    /// Gives each GPU's state.
+    /// No choice is open. The text gives the state of the GPUs that are not.
     NoneOpen(String),
 }
 
@@ -48,7 +48,7 @@ pub enum Order {
     Replace(String),
     Isolate(String),
     Release(String),
-    /// Both are as in the listing, and the name has its project.
+    /// The name and the id are as in the listing, and the name includes its project.
     Stop {
         name: String,
         id: String,

@@ -9,7 +9,7 @@ use crate::Gpu;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Share {
-    /// For all of its processes together, on each of its GPUs.
+    /// The memory for all of the tenant's processes together, on each of its GPUs.
     pub budget_bytes: Option<u64>,
     pub priority: Priority,
     /// The part of the multiprocessors that each of its processes may use.
@@ -35,8 +35,8 @@ pub struct Terms {
     pub budget_bytes: Option<u64>,
     /// The server's GPUs, in its order.
     pub gpus: Vec<Gpu>,
-    /// The memory of the largest of them. `None` if the cards give no figures, so that nothing can
-    /// be reserved.
+    /// The total memory of the largest of those GPUs. `None` if the cards give no figures, so that
+    /// nothing can be reserved.
     pub total_bytes: Option<u64>,
     /// The daemon's `--memory-limit`, which binds each process too.
     pub process_limit_bytes: Option<u64>,
@@ -50,13 +50,13 @@ pub struct Terms {
 pub struct InForce {
     #[serde(flatten)]
     pub share: Share,
-    /// Why its budget is only a cap on each process, if it is.
+    /// Why the budget is only a cap on each process and not a reservation, if that is so.
     pub why_not_reserved: Option<String>,
-    /// Why it asked for high priority in vain, if it did.
+    /// Why the tenant did not get the high priority that it asked for.
     pub why_no_priority: Option<String>,
 }
 
-/// As sizes are written in messages.
+/// Formats a size for messages, in MiB.
 pub fn mebibytes(bytes: u64) -> String {
     format!("{} MiB", bytes >> 20)
 }

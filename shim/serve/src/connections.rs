@@ -1,4 +1,5 @@
-//! The accept loop of each server, which bounds what their peers can take from the shim.
+//! The accept loop that the servers share. It limits how many connections peers can hold, and for
+//! how long.
 
 use std::collections::VecDeque;
 use std::io;

@@ -69,7 +69,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(listener)
 }
 
-/// One request a connection, whose body is never read.
+/// Serves one request on each connection, and never reads its body.
 async fn exchange(subject: Rc<dyn Subject>, stream: TcpStream) -> hyper::Result<()> {
     let service = service_fn(|request| {
         let answer = route(&*subject, request.method(), request.uri().path());

@@ -1,4 +1,4 @@
-//! The asking end of the daemon's operator socket.
+//! The client side of the daemon's operator socket.
 
 use std::io;
 use std::path::PathBuf;

@@ -18,7 +18,8 @@ pub type Orders = Result<StandingOrders, String>;
 
 pub fn read(pipe_directory: &Path) -> Orders {
     let path = pipe_directory.join(STANDING_ORDERS);
-    // This needs no descriptor, so a lack of them is not taken for an order.
+    // This test needs no descriptor, so running out of descriptors is not mistaken for unreadable
+    // orders when there is no file.
     if path.symlink_metadata().is_err() {
         return Ok(StandingOrders::default());
     }

@@ -126,7 +126,7 @@ pub fn table<const COLUMNS: usize>(rows: impl Iterator<Item = [String; COLUMNS]>
     rows.iter().map(|row| row.iter().zip(widths).map(pad).collect()).collect()
 }
 
-/// With commas between them, if there are any.
+/// Joins the items with commas, or returns `None` if there are none.
 pub fn listed(items: impl Iterator<Item = String>) -> Option<String> {
     items.reduce(|list, item| list + ", " + &item)
 }

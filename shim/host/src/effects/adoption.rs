@@ -1,7 +1,8 @@
 //! Finds the servers that an earlier daemon left running.
 //!
-//! Each control daemon carries its own description in its environment, and the links say which are
-//! current. So a crash at any moment, or a damaged state file, loses none.
+//! Each control daemon carries its own description in its environment, and the links in the pipe
+//! directories show which servers are current. So no server is lost if the daemon crashes or its
+//! state file is damaged.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,8 @@ use mps_shim_mps::process::{ControlDaemon, Found};
 use super::directory::Root;
 use crate::machine::{Adopted, Place, ServerId, StoredServer};
 
-/// The server's own directory, two levels below ours. Later releases read both of these.
+/// The variable that holds the server's own directory, two levels below `--directory`. Later
+/// releases read this label and the next, so both must keep their names.
 const SERVER_LABEL: &str = "MPS_SHIM_SERVER";
 const CELL_LABEL: &str = "MPS_SHIM_SERVER_CELL";
 
@@ -31,7 +33,8 @@ pub fn running(root: &Root) -> BTreeMap<ServerId, Found> {
     let id_of = |found: &Found| {
         let home = Path::new(found.labels.get(SERVER_LABEL)?);
         let id = home.file_name()?.to_str()?.parse().ok()?;
-        // It may be that of another daemon, whose directory had the same path and was deleted.
+        // The server may belong to another daemon, whose directory had the same path and was
+        // deleted.
         let is_ours =
             home.parent()?.parent()? == ours && root.server(id).symlink_metadata().is_ok();
         is_ours.then_some(id)
@@ -40,7 +43,7 @@ pub fn running(root: &Root) -> BTreeMap<ServerId, Found> {
     all.filter_map(|found| Some((id_of(&found)?, found))).collect()
 }
 
-/// `None` if its GPU is not served.
+/// `None` if this daemon does not serve the server's GPU.
 pub fn describe(
     root: &Root,
     id: ServerId,
@@ -51,8 +54,8 @@ pub fn describe(
     let Some(group) = root.group_named(&gpus.first()?.0) else {
         tracing::warn!(
             pid = control_pid,
-            "a kept control daemon is on a GPU that is lost, or that --gpu now leaves out or groups \
-             otherwise; kill it once its tenants have left"
+            "a control daemon that an earlier daemon left running is on a GPU that is lost, or that \
+             --gpu now leaves out or groups differently; kill it once its tenants have left"
         );
         return None;
     };

@@ -14,12 +14,12 @@ use super::directory::Error;
 use super::{Host, adoption};
 use crate::machine::{Event, Group, ServerId, StoredServer};
 
-/// Between two looks for cards that were lost at our start.
+/// How often the daemon looks for cards that were already lost when it started.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Host {
-    /// Lays out their pipe directories, and adopts their servers. Gives the events for the
-    /// machine's next step, which must come before any other.
+    /// Registers the groups, and adopts their running servers. Returns events that the machine must
+    /// get in its very next step.
     pub(super) fn serve_groups(
         self: &Rc<Self>,
         groups: Vec<Vec<Card>>,
@@ -65,7 +65,8 @@ impl Host {
             lost.retain(|card| served.iter().all(|it| it.index != card.index));
             let mut events = vec![Event::CardsUnlisted(lost.clone())];
             if !groups.is_empty() {
-                // Whatever keeps it from clearing up keeps the repair from working, which reports it.
+                // An error in clearing leftovers also makes the directory's repair fail, which
+                // reports it.
                 events.extend(self.serve_groups(groups, BTreeMap::new()).0);
             }
             events.extend(self.read_logs());
@@ -74,7 +75,8 @@ impl Host {
         }
     }
 
-    /// The machine asks for one thing at a time of each card, so the task can take its reader.
+    /// The machine has at most one request open for each card, so the task can take the card's
+    /// reader out of the map.
     fn with_reader(
         self: &Rc<Self>,
         gpu: Gpu,

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use super::{Host, identity};
 use crate::machine::{ClientId, Event};
 
-/// `cuInit` opens two, and its server may log the client before it has.
+/// `cuInit` opens two UVM descriptors, but the server may log the client before both are open.
 const USUAL_DESCRIPTORS: usize = 2;
 const MOST_DESCRIPTORS: usize = 8;
 const ATTEMPTS: u32 = 10;
@@ -36,7 +36,7 @@ impl Drop for Descriptors {
     fn drop(&mut self) {
         let descriptors = mem::take(&mut self.0);
         if !descriptors.is_empty() {
-            // With no room for a thread, they are closed right here.
+            // If the thread cannot start, the descriptors are closed right here.
             let _ = thread::Builder::new().spawn(move || drop(descriptors));
         }
     }
@@ -102,7 +102,7 @@ impl Host {
                         return host
                             .handle(Event::Copied { client, result: Err(error.to_string()) });
                     }
-                    // The next check brings another try.
+                    // If every attempt fails, the server's next check asks for the copy again.
                     Err(_) => {}
                 }
                 sleep(BETWEEN_ATTEMPTS).await;
@@ -110,7 +110,8 @@ impl Host {
         });
     }
 
-    /// A process that is starting or dying shows only some of them, so the largest set stays.
+    /// A process that is starting or dying shows only some of its descriptors, so the largest set
+    /// seen is kept.
     pub(super) fn keep_descriptors(self: &Rc<Self>, client: ClientId, mut found: Descriptors) {
         let mut clients = self.clients.borrow_mut();
         let Some(Followed { descriptors, .. }) = clients.get_mut(&client) else { return };
@@ -158,7 +159,8 @@ async fn copy_descriptors(process: Arc<Process>) -> io::Result<Descriptors> {
     let (give, copies) = oneshot::channel();
     thread::Builder::new().spawn(move || {
         let is_uvm = |path: &[u8]| DeviceNode::of(path) == Some(DeviceNode::Uvm);
-        // A dying process's descriptors turn unreadable, which is no lack of rights.
+        // A dying process's descriptors become unreadable, which must not be reported as a missing
+        // permission.
         let copies = process.copy_descriptors(is_uvm).map(Descriptors);
         give.send(
             copies.or_else(|error| {

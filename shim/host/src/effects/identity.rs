@@ -14,7 +14,7 @@ use crate::machine::{Identity, Time, tenant_name};
 
 const MOST_ANCESTORS: usize = 32;
 const ID_LENGTH: usize = 64;
-/// `/proc` counts in these on every architecture.
+/// `/proc` gives times in clock ticks, which last 10 ms on every architecture.
 const MILLIS_A_TICK: u64 = 10;
 
 static OWN_CONTAINER: LazyLock<Option<String>> = LazyLock::new(|| cgroup_id("self"));
@@ -54,7 +54,8 @@ fn cgroup_id(process: &str) -> Option<String> {
     id_in(&fs::read_to_string(format!("/proc/{process}/cgroup")).ok()?)
 }
 
-/// Every engine puts it somewhere in the path, and a nested container's comes last.
+/// Every engine puts the container's id somewhere in the cgroup path, and a nested container's id
+/// comes last.
 fn id_in(cgroups: &str) -> Option<String> {
     let mut words = cgroups.rsplit(|letter: char| !letter.is_ascii_hexdigit());
     words.find(|word| word.len() == ID_LENGTH).map(Into::into)

@@ -36,7 +36,7 @@ impl Host {
         self.follow_keeper(client, keeper).or(Some(Event::KeeperStarted { client, keeper }))
     }
 
-    /// Gives an event if it has ended already.
+    /// Returns an event if the keeper has ended already.
     pub(super) fn follow_keeper(
         self: &Rc<Self>,
         client: ClientId,
@@ -61,7 +61,8 @@ impl Host {
     }
 }
 
-/// The descriptors wait in a socket's queue, which holds them too, until the keeper takes them.
+/// The descriptors are sent before the keeper starts. The socket's queue keeps them open until the
+/// keeper receives them.
 fn spawn(held: &[OwnedFd], control_pids: impl Iterator<Item = i32>) -> io::Result<Child> {
     let (ours, theirs) = UnixDatagram::pair()?;
     let numbers: Vec<_> = held.iter().map(AsRawFd::as_raw_fd).collect();

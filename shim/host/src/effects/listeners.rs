@@ -14,7 +14,7 @@ use tokio::task::{AbortHandle, spawn_local};
 use super::Host;
 use super::directory::{Directory, Error, identity};
 
-/// Who calls on a socket.
+/// Who connects to a socket.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Callers {
     Shims { group: usize },
@@ -50,7 +50,7 @@ impl Host {
         bound.map_err(|cause| Error::Prepare(self.root.path().join(operator::SOCKET), cause))
     }
 
-    /// Does nothing if our socket still has the name.
+    /// Does nothing if the file at `name` is still our socket.
     fn bind(
         &self,
         callers: Callers,
@@ -59,7 +59,7 @@ impl Host {
         kind: SockType,
         serve: impl FnOnce(OwnedFd) -> io::Result<AbortHandle>,
     ) -> io::Result<()> {
-        // A tenant's `chmod` may have closed it to other users.
+        // A tenant's `chmod` may have closed the socket to other users, and it is then bound again.
         let file = directory.inspect(name).filter(|found| found.mode() & 0o666 == 0o666);
         let file = file.as_ref().map(identity);
         let mut listeners = self.listeners.borrow_mut();

@@ -44,13 +44,14 @@ use crate::machine::{
 };
 use crate::options::Rules;
 
-/// For changes to the directory that the kernel does not report.
+/// How often the directory is repaired, to catch changes that inotify does not report.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(1);
-/// After a change that the kernel does report. An `rm -r` gets to finish, and a busy tenant can't keep us busy.
+/// How long a repair waits after inotify reports a change. This lets an `rm -r` finish, and keeps a
+/// tenant that makes constant changes from occupying the daemon.
 const REPAIR_DELAY: Duration = Duration::from_millis(10);
 /// The least time between two writes of the history. A SIGKILL loses what came since the last.
 const HISTORY_INTERVAL: Duration = Duration::from_millis(900);
-/// For a log whose writes the kernel does not report.
+/// How often a server's log is read if inotify cannot watch it.
 const LOG_POLL: Duration = Duration::from_millis(20);
 
 pub struct Host {
@@ -67,7 +68,7 @@ pub struct Host {
     listeners: RefCell<BTreeMap<Callers, Listener>>,
     watch: Watch,
     connections_accepted: Cell<u64>,
-    /// When we started, on both clocks.
+    /// When the daemon started, on the monotonic clock and since the Unix epoch.
     epoch: (Instant, Time),
     stepped: Notify,
     card_read: Notify,
@@ -88,7 +89,8 @@ impl Host {
         root.check_for_foreign_daemons(&groups.concat()).await.map_err(wrong_settings)?;
         let Stored { ledger, servers, claims } = Store::load(&root);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        // Should the directory be deleted and taken by another daemon, its servers get other names.
+        // Server ids start at random, so that they are unlikely to clash with those of another
+        // daemon if the directory is deleted and then reused.
         let first_server = 100_000 + (RandomState::new().hash_one(()) % 800_000) as u32;
         let host = Rc::new(Self {
             rules,
@@ -138,9 +140,9 @@ impl Host {
                 () = until(wake_at.unwrap_or_default()), if wake_at.is_some() => self.step(self.read_logs()),
                 () = until(repair_at) => {}
                 () = self.stepped.notified() => {}
-                () = sleep(LOG_POLL), if self.has_unwatched_log() => self.take_in_logs(),
+                () = sleep(LOG_POLL), if self.has_unwatched_log() => self.process_logs(),
                 change = self.watch.changed() => {
-                    self.take_in_logs();
+                    self.process_logs();
                     if change? == Change::Directory {
                         repair_at = repair_at.min(self.now() + REPAIR_DELAY);
                     }
@@ -168,7 +170,7 @@ impl Host {
         self.step(events);
     }
 
-    fn take_in_logs(self: &Rc<Self>) {
+    fn process_logs(self: &Rc<Self>) {
         let events = self.read_logs();
         if !events.is_empty() {
             self.step(events);
@@ -178,7 +180,8 @@ impl Host {
     fn step(self: &Rc<Self>, mut events: Vec<Event>) {
         loop {
             let actions = self.machine.borrow_mut().step(mem::take(&mut events), self.now());
-            // The next daemon must know of a reservation before its tenant does.
+            // A reservation is saved before its tenant is told, so that a crash cannot lose a
+            // granted one.
             if actions.iter().any(Action::is_grant) {
                 self.save();
             }
@@ -211,7 +214,7 @@ impl Host {
         store.save(self.machine().stored_history(), &self.root);
     }
 
-    /// What follows at once is added to `events`.
+    /// Any immediate result of the action is added to `events`.
     fn carry_out(self: &Rc<Self>, action: Action, events: &mut Vec<Event>) {
         match action {
             Action::Start { server, place } => self.start(server, &place, events),
@@ -262,7 +265,7 @@ impl Host {
         }
         let troubles: BTreeSet<_> = results.into_iter().filter_map(Result::err).collect();
         for cause in troubles.difference(&self.directory_troubles.replace(troubles.clone())) {
-            tracing::warn!(cause, "cannot keep the directory in order, and will try again");
+            tracing::warn!(cause, "cannot repair the directory, and will try again");
         }
         let mut events = self.read_logs();
         events.extend(self.root.displaced_servers().into_iter().map(Event::Displaced));

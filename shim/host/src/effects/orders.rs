@@ -1,4 +1,4 @@
-//! Answers on the operator's socket. Anyone who can reach it may read.
+//! Answers requests on the operator's socket. Anyone who can connect may read the state.
 
 use std::io;
 use std::rc::Rc;
@@ -64,8 +64,8 @@ impl Host {
         self.machine().listing(self.now())
     }
 
-    /// Waits until the cards have been read since `time`. A wait for the first figures counts from
-    /// our start, so that a card that hangs holds up only the earliest requests.
+    /// Waits until the cards have been read since `time`. The wait for the first figures is counted
+    /// from the daemon's start, so that a card that hangs delays only the earliest requests.
     async fn await_figures(&self, time: Time, patience: Duration) {
         let deadline = time.max(self.epoch.1) + patience;
         let fresh = async {
@@ -76,7 +76,8 @@ impl Host {
         let _ = timeout(deadline.saturating_sub(self.now()), fresh).await;
     }
 
-    /// A tenant may have the whole directory mounted, and be root in its container.
+    /// Orders from other containers are refused, since a tenant may have the whole directory
+    /// mounted and be root in its container.
     fn obey(self: &Rc<Self>, order: Order, peer: Option<Peer>) -> Reply<()> {
         let Some(peer) = peer.filter(|peer| identity::container(peer.pid.as_raw()).is_none())
         else {
@@ -95,11 +96,14 @@ impl Host {
             return Ok(());
         }
         let trouble = self.store.borrow().trouble.clone();
-        trouble
-            .or_else(|| self.root.post_orders().err().map(|error| error.to_string()))
-            .map_or(Ok(()), |cause| {
-                Err(format!("it is in force, but may not outlive the daemon: {cause}"))
-            })
+        trouble.or_else(|| self.root.post_orders().err().map(|error| error.to_string())).map_or(
+            Ok(()),
+            |cause| {
+                Err(format!(
+                    "the order is in force, but may be lost when the daemon stops: {cause}"
+                ))
+            },
+        )
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Running {
     log: Log,
     last_line: String,
     hung_trial: Rc<Cell<Option<probe::Running>>>,
-    /// They end with the server.
+    /// The server's background tasks, which are aborted when it is ended.
     tasks: JoinSet<()>,
 }
 
@@ -39,7 +39,7 @@ impl Host {
         };
         let gpus = self.root.gpus(place.group).len();
         events.push(Event::Spawned { server: id, pid: daemon.pid().as_raw() });
-        events.extend(self.keep(id, place.group, daemon, file));
+        events.extend(self.track_server(id, place.group, daemon, file));
         self.spawn_for(id, async move |host, daemon| {
             let control = host.control(id, START_DEADLINE);
             let ready = async {
@@ -51,7 +51,7 @@ impl Host {
                     host.handle(Event::Started(id));
                     daemon.ended().await
                 }
-                Err(StartError::Ended(_)) => StartError::Ended(host.last_words(id)).to_string(),
+                Err(StartError::Ended(_)) => StartError::Ended(host.last_log_line(id)).to_string(),
                 Err(error) => error.to_string(),
             };
             Some(Event::Failed { server: id, why })
@@ -72,7 +72,7 @@ impl Host {
         };
         match launch.start(file.writer().map_err(unwritable)?) {
             Ok(daemon) => Ok((daemon, file)),
-            // The tool was there when we started.
+            // The tool was found when the daemon started, so the advice to install it is left out.
             Err(StartError::Tool(error @ ToolError::Start { .. })) => Err(error.cause()),
             Err(error) => Err(error.to_string()),
         }
@@ -88,21 +88,21 @@ impl Host {
                 tracing::warn!(
                     pid,
                     cause,
-                    "cannot open a kept control daemon's log, so it is left alone; kill it once its tenants have left"
+                    "cannot open the log of a control daemon that an earlier daemon left running, so it is not adopted; kill it once its tenants have left"
                 );
                 return Vec::new();
             }
         };
         self.root.adopt_server(&server);
-        let unwatched = self.keep(id, group, daemon, file);
+        let unwatched = self.track_server(id, group, daemon, file);
         self.spawn_for(id, async move |_, daemon| {
             Some(Event::Failed { server: id, why: daemon.ended().await })
         });
         [Event::Adopted(server)].into_iter().chain(unwatched).collect()
     }
 
-    /// Gives an event if the log can't be watched.
-    fn keep(
+    /// Adds the server to those that are running. Returns an event if its log can't be watched.
+    fn track_server(
         &self,
         id: ServerId,
         group: usize,
@@ -126,7 +126,8 @@ impl Host {
         self.servers.borrow().values().any(|running| !running.is_watched)
     }
 
-    /// A control daemon that does not answer is found out by its checks.
+    /// A failure here only warns, since the regular checks detect a control daemon that does not
+    /// answer.
     pub(super) fn set_limits(self: &Rc<Self>, id: ServerId) {
         let Some(group) = self.servers.borrow().get(&id).map(|it| it.group) else { return };
         self.spawn_for(id, async move |host, _| {
@@ -197,7 +198,8 @@ impl Host {
 
     pub(super) fn end(self: &Rc<Self>, id: ServerId) {
         let (host, mut running) = (self.clone(), self.servers.borrow_mut().remove(&id));
-        // Killing a trial in its handshake harms only the server, which is going anyway.
+        // Killing a trial client during its handshake harms only the server, which is ending
+        // anyway.
         running.iter_mut().for_each(|running| running.tasks.abort_all());
         spawn_local(async move {
             if let Some(Running { daemon, group, .. }) = running {
@@ -235,7 +237,7 @@ impl Host {
         self.servers.borrow_mut().values_mut().for_each(|running| running.file.discard());
     }
 
-    fn last_words(self: &Rc<Self>, id: ServerId) -> String {
+    fn last_log_line(self: &Rc<Self>, id: ServerId) -> String {
         self.step(self.read_logs());
         self.servers.borrow().get(&id).map(|it| it.last_line.clone()).unwrap_or_default()
     }

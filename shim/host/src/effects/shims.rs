@@ -1,4 +1,4 @@
-//! The connections of shims, and the bounds on what one can take from the others.
+//! The shims' connections, with limits that keep one peer from starving the others.
 
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -20,16 +20,17 @@ use super::clients::Descriptors;
 use super::{Host, identity};
 use crate::machine::{Event, ShimId};
 
-/// On one GPU. At the limit, the oldest that has not said hello makes way. Otherwise the new one is
-/// closed, and its shim tries again.
+/// The most connections for one GPU. At the limit, the oldest connection that has not said hello is
+/// closed. If all have, the new one is closed, and its shim tries again.
 const MOST_CONNECTIONS: usize = 2048;
 const MOST_OF_ONE_PROCESS: usize = 4;
-/// A peer is read for this many messages, and then left for a pause.
+/// A peer has at most this many messages read in each `PAUSE`.
 const BURST: u32 = 16;
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// Between two looks at a shim of the last daemon's that has not registered yet.
-const LOOK_FOR_SHIM: Duration = Duration::from_millis(500);
+/// How often to check that a shim is still alive, if the previous daemon knew it and it has not
+/// registered again yet.
+const SHIM_POLL: Duration = Duration::from_millis(500);
 
 pub struct Link {
     group: usize,
@@ -47,7 +48,8 @@ impl Host {
         loop {
             match listener.async_io(Interest::READABLE, accept).await.and_then(watched) {
                 Ok(socket) => self.take_connection(group, socket.into()),
-                // Such as for want of descriptors, which leaves the listener readable.
+                // A failed `accept`, as when descriptors run out, leaves the listener readable, so
+                // an immediate retry would spin.
                 Err(_) => sleep(PAUSE).await,
             }
             yield_now().await;
@@ -80,7 +82,8 @@ impl Host {
                     break drop(Descriptors(packet.descriptors));
                 }
                 Ok(packet) => self.take_notice(id, packet),
-                // It died with a directive unread, and its last notices are still in our queue.
+                // The shim died with a directive unread, and its last notices are still in our
+                // queue.
                 Err(error) if error.kind() == ErrorKind::ConnectionReset => {}
                 Err(_) => break,
             }
@@ -139,7 +142,7 @@ impl Host {
                 if shim.started != started || shim.has_gone() {
                     return host.handle(Event::ShimEnded { pid });
                 }
-                sleep(LOOK_FOR_SHIM).await;
+                sleep(SHIM_POLL).await;
             }
         });
     }

@@ -1,4 +1,4 @@
-//! The files with what outlives the daemon's process.
+//! The files that keep the daemon's state across restarts.
 
 use std::io::{self, Read};
 
@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 /// What one file holds.
 pub trait Kept: Default + PartialEq + Serialize + DeserializeOwned {
     const FILE: &str;
-    /// What is lost with the file, for the log.
+    /// What is forgotten if the file is lost, as log messages word it.
     const WHAT: &str;
 }
 

@@ -15,7 +15,8 @@ use nix::unistd::geteuid;
 
 use crate::machine::Attach;
 
-/// These tell of the trial's own memory, descriptors, devices or libraries, as during an upgrade.
+/// These codes show a problem with the trial client's own memory, descriptors, devices or
+/// libraries, as during an upgrade. They say nothing about the server.
 const OWN_TROUBLE: [Code; 6] = [
     Code::OUT_OF_MEMORY,
     Code::STUB_LIBRARY,
@@ -47,7 +48,8 @@ pub fn probe(directory: &Path, multi_user: bool, server_uid: Option<u32>) -> Opt
 pub struct Trial {
     /// `None` where the trial says nothing about the daemon.
     pub attach: Option<Attach>,
-    /// For the next trial to go on waiting for.
+    /// A trial client that has not finished. The next trial waits for it instead of starting
+    /// another.
     pub hung: Option<Running>,
 }
 

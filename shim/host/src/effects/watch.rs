@@ -32,7 +32,7 @@ impl Watch {
         self.add(path, AddWatchFlags::IN_MODIFY)
     }
 
-    /// Adding the same one again changes nothing.
+    /// Adding the same directory again changes nothing.
     pub fn add_directory(&self, path: &Path) -> nix::Result<()> {
         self.add(path, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE)
     }

@@ -13,12 +13,12 @@ use super::blame::Blame;
 use super::capacity::Capacity;
 use super::facts::{Figures, Group, Holds, Place, Restricted, ServerId, ShimId, TenantName, Time};
 use super::life::{Life, Progress};
-use super::servers::{Demand, Door, GroupDemand, Servers};
+use super::servers::{Availability, Demand, GroupDemand, Servers};
 use super::tenants::Tenants;
 use crate::options::Rules;
 
-/// Everything but admission, as admission sees it.
-pub struct Surroundings<'a> {
+/// A read-only view of the other modules, which admission consults.
+pub struct OtherModules<'a> {
     pub rules: &'a Rules,
     pub groups: &'a [Group],
     pub tenants: &'a Tenants,
@@ -28,7 +28,7 @@ pub struct Surroundings<'a> {
     pub life: &'a Life,
 }
 
-impl Conditions for Surroundings<'_> {
+impl Conditions for OtherModules<'_> {
     fn groups(&self) -> &[Group] {
         self.groups
     }
@@ -48,10 +48,10 @@ impl Conditions for Surroundings<'_> {
     }
 
     fn offer(&self, place: &Place) -> Offer {
-        let (server, is_sound) = match self.servers.door(place) {
-            Door::Open { server, is_sound } => (server, is_sound),
-            Door::Starting => return Offer::Starting,
-            Door::Failed(why) => return Offer::Failed(why),
+        let (server, looks_ready) = match self.servers.availability(place) {
+            Availability::Open { server, looks_ready } => (server, looks_ready),
+            Availability::Starting => return Offer::Starting,
+            Availability::Failed(why) => return Offer::Failed(why),
         };
         let occupancy = self.tenants.occupancy_of(server);
         let slots = self.capacity.slots(server, &self.groups[place.group]);
@@ -61,7 +61,7 @@ impl Conditions for Surroundings<'_> {
         let clients = self.tenants.attached_pids(place.group);
         Offer::Open(Room {
             free_slots,
-            sure_slots: if is_sound { sure_slots } else { 0 },
+            sure_slots: if looks_ready { sure_slots } else { 0 },
             sure_contexts: self.capacity.contexts_that_fit(place.group, &clients, self.rules),
         })
     }
@@ -113,7 +113,8 @@ impl Conditions for Surroundings<'_> {
     }
 }
 
-/// On the server's fullest GPU. A client outside our pid namespace is taken to have one context there.
+/// The slots in use on the server's fullest GPU. A client outside our pid namespace is assumed to
+/// have one context there.
 pub fn slots_in_use(server: ServerId, tenants: &Tenants, servers: &Servers) -> usize {
     tenants.contexts_on_fullest_gpu(server) + servers.unseen_clients_of(server)
 }
@@ -122,22 +123,22 @@ impl Machine {
     /// Leases one of the choices, each a set of GPUs, to a container that is about to be made.
     pub fn pick(&mut self, choices: &[Vec<Gpu>], share: Share, now: Time) -> Picked {
         let default_budget = self.rules.default_budget;
-        let (admission, surroundings) = self.admission_and_surroundings();
-        admission.pick(choices, share, default_budget, &surroundings, now)
+        let (admission, others) = self.admission_and_others();
+        admission.pick(choices, share, default_budget, &others, now)
     }
 
     /// The largest budget that one card of the group would take now.
     pub(super) fn available_bytes(&self, group: usize, gpu: &Gpu, now: Time) -> Option<u64> {
         let Self { rules, groups, tenants, servers, capacity, blame, life, .. } = self;
-        let surroundings = Surroundings { rules, groups, tenants, servers, capacity, blame, life };
-        let Figures::Known(card) = surroundings.figures(gpu, now) else { return None };
+        let others = OtherModules { rules, groups, tenants, servers, capacity, blame, life };
+        let Figures::Known(card) = others.figures(gpu, now) else { return None };
         Some(self.admission.available_bytes(group, &card, groups))
     }
 
     pub(super) fn demand(&mut self) -> Demand {
         let default_budget = self.rules.default_budget;
-        let (admission, surroundings) = self.admission_and_surroundings();
-        let places = admission.places_in_use(default_budget, &surroundings);
+        let (admission, others) = self.admission_and_others();
+        let places = admission.places_in_use(default_budget, &others);
         let of_group = |(index, group)| GroupDemand {
             is_evacuating: self.admission.is_evacuating(group),
             is_broken: self.capacity.breakdown(index).is_some(),
@@ -153,7 +154,7 @@ impl Machine {
         }
     }
 
-    /// Those that are being evacuated, and have nothing of ours left on them.
+    /// The groups that are being evacuated, and have no server or held client left.
     pub(super) fn vacated_groups(&self) -> BTreeSet<usize> {
         let is_vacated = |&group: &usize| {
             self.admission.is_evacuating(&self.groups[group])

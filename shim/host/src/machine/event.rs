@@ -27,7 +27,8 @@ pub enum Attach {
 pub struct Adopted {
     pub id: ServerId,
     pub place: Place,
-    /// In the server's own order. They may not be the group's, if `--gpu` has changed.
+    /// The server's GPUs, in its own order. They may differ from the group's if `--gpu` has
+    /// changed.
     pub gpus: Vec<Gpu>,
     pub control_pid: i32,
     pub is_current: bool,
@@ -87,7 +88,8 @@ pub enum Event {
         client: ClientId,
         identity: Identity,
     },
-    /// We have its UVM descriptors. `Err` is a lack of rights.
+    /// We have copied the client's UVM descriptors. `Err` means that we lack the permission or the
+    /// kernel support.
     Copied {
         client: ClientId,
         result: Result<(), String>,
@@ -121,7 +123,8 @@ pub enum Event {
         notice: Notice,
     },
     Unregistered(ShimId),
-    /// What the last daemon had promised. It comes before any shim has registered.
+    /// The previous daemon's reservations and queue. This event comes before any shim has
+    /// registered.
     Inherited(Vec<Claim>),
     ShimEnded {
         pid: i32,
@@ -131,7 +134,7 @@ pub enum Event {
         gpu: Gpu,
         usage: Result<Usage, ReadError>,
     },
-    /// `is_closed` is false if the process that read it is stuck in the driver.
+    /// `is_closed` is false if the process that read the card is stuck in the driver.
     CardClosed {
         gpu: Gpu,
         is_closed: bool,
@@ -150,7 +153,7 @@ pub enum Action {
         server: ServerId,
         place: Place,
     },
-    /// Point the place's `control` at it.
+    /// Point the place's `control` link at the server.
     Link {
         server: ServerId,
         place: Place,
@@ -163,24 +166,25 @@ pub enum Action {
         server: ServerId,
         uid: Option<u32>,
     },
-    /// Report the end of its MPS server.
+    /// Report when the MPS server with this pid ends.
     Watch {
         server: ServerId,
         pid: i32,
     },
     End(ServerId),
 
-    /// Identify the process, unless it started at another time, and report its end.
+    /// Identify the process, and report when it ends. If its start time differs from `started`, the
+    /// pid has been reused and the client counts as ended.
     Follow {
         client: ClientId,
         pid: i32,
         started: Option<u64>,
     },
     CopyUvmDescriptors(ClientId),
-    /// Report its exit status, which may be gone by the time that it has ended.
+    /// Report the client's exit status now, since it may be unreadable once the process has ended.
     Examine(ClientId),
     Evict(ClientId),
-    /// Start a keeper with its descriptors, which lasts as long as these servers do.
+    /// Start a keeper that holds the client's descriptors for as long as these servers run.
     StartKeeper {
         client: ClientId,
         servers: Vec<ServerId>,
@@ -190,7 +194,7 @@ pub enum Action {
         client: ClientId,
         keeper: Keeper,
     },
-    /// Close all that is kept of it, and end its keeper.
+    /// Close our copies of the client's descriptors, stop watching it, and end its keeper.
     Release(ClientId),
 
     Tell(ShimId, Directive),
@@ -202,7 +206,7 @@ pub enum Action {
     ReadCard(Gpu),
     /// Leave no process of ours with the card open.
     CloseCard(Gpu),
-    /// Tenants can attach wherever they will be able to.
+    /// Send `READY=1`: every GPU has a server, has failed to start one, or needs none.
     AnnounceReady,
     /// `Err` says why no GPU can be served.
     Exit(Result<(), String>),

@@ -17,7 +17,7 @@ use super::stored::StoredStuck;
 /// Since the Unix epoch, on a clock that never jumps.
 pub type Time = Duration;
 
-/// The time between the two, to the millisecond, as JSON gives it.
+/// The seconds from `from` to `to`, cut to whole milliseconds for JSON.
 pub fn seconds(from: Time, to: Time) -> f64 {
     to.saturating_sub(from).as_millis() as f64 / 1000.0
 }
@@ -35,7 +35,7 @@ pub struct ClientId(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TenantId {
     WithShim(ShimId),
-    /// Numbered after its first client.
+    /// A tenant with no shim, identified by its first client.
     Bare(ClientId),
 }
 
@@ -56,7 +56,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// That of its first GPU, which names the group.
+    /// The UUID of the first GPU, which names the group.
     pub fn uuid(&self) -> &str {
         &self.cards[0].uuid.0
     }
@@ -84,8 +84,8 @@ impl Place {
     }
 }
 
-/// Tenants keep it across upgrades, so a name must always give the same one. It is short enough for
-/// a socket's path in any `--directory`.
+/// The name of a cell's pipe directory. Tenants keep that path across upgrades, so this hash must
+/// never change. The name is short enough for a socket's path in any `--directory`.
 pub fn cell_directory(cell: &str) -> String {
     let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     let hash = cell.bytes().fold(0xcbf2_9ce4_8422_2325, fnv);
@@ -126,18 +126,20 @@ pub fn tenant_name(text: &str) -> Option<String> {
 pub struct Identity {
     /// 0 outside our pid namespace.
     pub pid: i32,
-    /// In clock ticks. With the pid, it tells the process from any other of this boot.
+    /// The start time in clock ticks. Together with the pid, it identifies the process within this
+    /// boot.
     pub started: Option<u64>,
     pub born: Time,
     pub uid: Option<u32>,
     pub command: String,
-    /// The nearest first.
+    /// The pids of the process's ancestors, its parent first.
     pub ancestors: Vec<i32>,
     pub container: Option<String>,
     /// Its Compose service, or else its container's own name.
     pub container_name: Option<String>,
     pub project: Option<String>,
-    /// A gate's probe or our own trial client, and so no tenant.
+    /// Whether the process is a gate's probe or the daemon's trial client. Neither counts as a
+    /// tenant.
     pub is_probe: bool,
 }
 
@@ -157,7 +159,7 @@ pub enum Sighting {
     ContextLocated(i32, Gpu),
     ContextClosed(i32),
     Detached(i32),
-    /// The answer to a question that was put at `asked`.
+    /// The server's list of clients, from a check that began at `asked`.
     Listed {
         pids: Vec<i32>,
         asked: Time,
@@ -170,13 +172,13 @@ pub enum Sighting {
 /// Who uses one server.
 #[derive(Clone, Debug, Default)]
 pub struct Occupancy {
-    /// Of the attached clients.
+    /// The pids of the attached clients.
     pub pids: Vec<i32>,
-    /// A hold that ends by itself.
+    /// Whether a dead client has a hold that will expire by itself.
     pub has_hold: bool,
-    /// A hold that lasts until the server has ended.
+    /// Whether a stuck client has a hold that lasts until the server has ended.
     pub has_stuck_hold: bool,
-    /// An attached client that is no probe.
+    /// Whether any attached client belongs to a tenant, as opposed to being a probe.
     pub has_tenant: bool,
     pub has_client_without_shim: bool,
     /// Tenants' clients that have attached, and have no context yet.
@@ -190,7 +192,7 @@ pub struct ServerFault {
     pub place: Place,
     /// The client that the server's log names.
     pub named_pid: Option<i32>,
-    /// Clients may have come and died unseen before it.
+    /// Clients may have attached and died unseen before the fault.
     pub was_unwatched: bool,
 }
 
@@ -199,9 +201,9 @@ pub struct ServerFault {
 pub struct Involved {
     pub client: ClientId,
     pub pid: i32,
-    /// `None` if it ended before it could be identified.
+    /// `None` if the client ended before it could be identified.
     pub tenant: Option<(TenantId, TenantName)>,
-    /// Where it has had contexts. `None` if that is not known.
+    /// The GPUs on which the client has had contexts, or `None` if they are not known.
     pub gpus: Option<BTreeSet<Gpu>>,
     pub arrived: Time,
     pub is_attached: bool,
@@ -216,11 +218,11 @@ pub struct Involved {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Restricted {
     pub how: Restriction,
-    /// The cell that it gets if it is isolated.
+    /// The cell that the tenant gets if it is isolated.
     pub cell: String,
-    /// For the tenant's log. It ends with `way_back`.
+    /// The explanation for the tenant's log. It ends with `remedy`.
     pub reason: String,
-    pub way_back: String,
+    pub remedy: String,
 }
 
 /// What admission knows of a tenant that has registered.
@@ -229,15 +231,15 @@ pub struct Applicant {
     pub name: TenantName,
     pub id: String,
     pub allocation: Option<String>,
-    /// As the tenant wrote it.
+    /// The cell that the tenant asked for, not yet validated.
     pub cell: Option<String>,
     pub share: Share,
-    /// The same for all of one shim's connections, to this daemon and the next.
+    /// An id that is the same on all of one shim's connections, to this daemon and the next.
     pub instance: String,
     pub pid: i32,
     pub started: Option<u64>,
     pub knows_budgets: bool,
-    /// The Nomad plugin placed it, so Nomad can move it to another GPU.
+    /// The Nomad plugin placed the tenant, so Nomad can move it to another GPU.
     pub is_scheduled: bool,
 }
 
@@ -254,14 +256,14 @@ pub struct CardMemory {
     pub total_bytes: u64,
     /// What tenants can have of an empty card.
     pub usable_bytes: u64,
-    /// How much of that is taken.
+    /// How much of `usable_bytes` is taken.
     pub used_bytes: u64,
-    /// What no living process has, which is where held memory shows.
+    /// Used memory that no listed process accounts for. Held memory shows up here.
     pub unlisted_bytes: u64,
     pub uses: BTreeMap<ShimId, MemoryUse>,
-    /// `None` if a later read has failed.
+    /// When the card was read, or `None` if a later read has failed.
     pub read_at: Option<Time>,
-    /// It is recent enough to base a promise on.
+    /// Whether these figures are recent enough to base a reservation on.
     pub is_fresh: bool,
 }
 
@@ -269,9 +271,9 @@ pub struct CardMemory {
 #[derive(Clone, Default)]
 pub struct MemoryUse {
     pub processes: Vec<ProcessUse>,
-    /// That of dead clients, as last read while they lived.
+    /// The memory held for dead clients, as last read while they lived.
     pub held_bytes: u64,
-    /// The part of that which is held for stuck clients.
+    /// The part of `held_bytes` that belongs to stuck clients.
     pub stuck_bytes: u64,
 }
 
@@ -284,7 +286,7 @@ impl MemoryUse {
 #[derive(Clone)]
 pub struct ProcessUse {
     pub pid: i32,
-    /// What its shim calls it, which is its pid in the container.
+    /// The shim's number for the process, which is its pid in the container.
     pub number: Option<u64>,
     pub command: String,
     pub bytes: u64,

@@ -13,7 +13,8 @@ pub struct Life {
     is_announced: bool,
 }
 
-/// How far the servers and the holds have come.
+/// The state of the servers and the holds, which decides when the daemon is ready and when it may
+/// exit.
 pub struct Progress {
     /// `None` while a GPU still waits for its first server. `Err` says why no GPU got one.
     pub start: Option<Result<(), String>>,
@@ -43,7 +44,8 @@ impl Life {
         match (self.stop_deadline, &progress.start) {
             (Some(deadline), _) => {
                 turn.wake_at(deadline);
-                // A hold would end with this process.
+                // Exiting would end the holds early, so the daemon waits for them until the
+                // deadline.
                 if progress.are_servers_settled && (!progress.is_holding || turn.now >= deadline) {
                     turn.act(Action::Exit(Ok(())));
                 }

@@ -19,7 +19,7 @@ impl Machine {
         self.groups.iter().any(|group| self.admission.is_evacuating(group))
     }
 
-    /// Whether something is kept for a shim of the last daemon's with this pid.
+    /// Whether a claim inherited from the previous daemon still waits for the shim with this pid.
     pub fn awaits_shim(&self, pid: i32) -> bool {
         self.admission.awaits_shim(pid)
     }
@@ -34,7 +34,7 @@ impl Machine {
         self.capacity.has_figures_since(time)
     }
 
-    /// By GPU and by how they left.
+    /// How many clients have left, by GPU and by kind of departure.
     pub fn departure_counts(&self) -> impl Iterator<Item = (&str, &str, u64)> {
         let counts = self.tenants.departure_counts();
         counts.map(|(group, how, count)| (self.groups[group].uuid(), how, count))
@@ -78,7 +78,9 @@ impl Machine {
         let has_server = self.servers.current(&Place::common(group)).is_some();
         if self.admission.is_evacuating(&self.groups[group]) && !has_server {
             let is_mig = self.groups[group].cards[0].mig.is_some();
-            let doubt = blind_spots.filter(|_| is_mig).or(self.capacity.doubt_of_evacuation(group));
+            let doubt = blind_spots
+                .filter(|_| is_mig)
+                .or(self.capacity.why_evacuation_is_unconfirmed(group));
             return (State::Evacuated, doubt.filter(|_| self.capacity.is_evacuated(group)));
         }
         if let Some(breakdown) = self.capacity.breakdown(group) {
@@ -129,7 +131,8 @@ impl Machine {
         let note = self.admission.cordon_note(&self.groups[group]);
         let stopping = self.stop_deadline().map(|_| daemon::Phase::Stopping.to_string());
         let usage = self.capacity.usage(&card.uuid);
-        // The figures don't say whose a server is. So one counts only when we have none.
+        // The figures don't say who started an MPS server. So a server counts as an outsider only
+        // when we have none on the group.
         let has_server = self.servers.has_any(group);
         let outsiders = usage.iter().flat_map(|usage| &usage.users).filter(|user| {
             if user.is_server { !has_server } else { !known_pids.contains(&user.pid) }

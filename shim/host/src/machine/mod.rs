@@ -30,7 +30,7 @@ use mps_shim_protocol::host::Notice;
 use self::admission::Admissions;
 use self::blame::Blame;
 use self::capacity::Capacity;
-use self::conditions::{Surroundings, slots_in_use};
+use self::conditions::{OtherModules, slots_in_use};
 pub use self::event::{Action, Adopted, Attach, Event};
 pub use self::facts::{ClientId, Group, Identity, Place, ServerId, ShimId, Time, tenant_name};
 use self::journal::Journal;
@@ -41,9 +41,10 @@ use self::tenants::Tenants;
 use self::turn::Turn;
 use crate::options::Rules;
 
-/// For a new context to show in the card's figures, with those that follow it closely.
+/// How long after a new context the card is read. By then its memory shows, as does that of
+/// contexts made just after it.
 const READ_AFTER_ARRIVAL: Duration = Duration::from_secs(1);
-/// For the driver to free the memory that we have let go of.
+/// How long after a release the card is read, so that the driver has freed the memory.
 const READ_AFTER_RELEASE: Duration = Duration::from_millis(300);
 
 pub struct Machine {
@@ -89,7 +90,7 @@ impl Machine {
         Rc::make_mut(&mut self.groups).push(group);
     }
 
-    /// Give it all that is known at once, since it may end a server that looks empty.
+    /// Pass all known events in one call, since a step may end a server that looks empty.
     pub fn step(&mut self, events: impl IntoIterator<Item = Event>, now: Time) -> Vec<Action> {
         let mut turn = Turn::new(self.last_step, now, self.rules, self.groups.clone());
         for event in events {
@@ -108,12 +109,13 @@ impl Machine {
         actions
     }
 
-    /// No decision depends on it, so hundreds of shims can report it without a step for each.
+    /// Records a heartbeat wait without a step. No decision depends on it, and hundreds of shims
+    /// may report one.
     pub fn note_wait(&mut self, shim: ShimId, micros: u64) {
         self.tenants.note_wait(shim, micros);
     }
 
-    /// When time alone calls for the next step.
+    /// When the next step is due if no event comes first.
     pub fn wake_at(&self) -> Option<Time> {
         self.wake_at
     }
@@ -194,8 +196,8 @@ impl Machine {
                     journal.note_memory(shim, bytes);
                 }
                 capacity.card_read(&gpu, usage, turn);
-                let (admission, surroundings) = self.admission_and_surroundings();
-                admission.check_budgets(&gpu, &surroundings, turn);
+                let (admission, others) = self.admission_and_others();
+                admission.check_budgets(&gpu, &others, turn);
             }
             Event::CardClosed { gpu, is_closed } => capacity.card_closed(&gpu, is_closed),
             Event::CardsUnlisted(cards) => capacity.note_unlisted(cards),
@@ -237,8 +239,8 @@ impl Machine {
             match news {
                 tenants::News::Joined { shim, server } => {
                     let Some(place) = self.servers.place_of(server) else { continue };
-                    let (admission, surroundings) = self.admission_and_surroundings();
-                    admission.check_arrival(shim, &place, &surroundings, turn);
+                    let (admission, others) = self.admission_and_others();
+                    admission.check_arrival(shim, &place, &others, turn);
                 }
                 tenants::News::ContextOpened { group } => {
                     self.capacity.read_within(group, READ_AFTER_ARRIVAL, turn)
@@ -264,20 +266,20 @@ impl Machine {
         self.tenants.settle(turn);
         self.pass_on_news(turn);
         if !self.blame.has_inquiries() {
-            self.tenants.forget_the_departed(turn);
+            self.tenants.forget_departed_clients(turn);
         }
         self.capacity.review_slot_limits(|it| slots_in_use(it, &self.tenants, &self.servers));
-        let (admission, surroundings) = self.admission_and_surroundings();
-        admission.settle(&surroundings, turn);
-        for (group, interval) in admission.read_intervals(&surroundings, turn) {
+        let (admission, others) = self.admission_and_others();
+        admission.settle(&others, turn);
+        for (group, interval) in admission.read_intervals(&others, turn) {
             self.capacity.read_every(group, interval);
         }
         self.capacity.settle(&self.vacated_groups(), turn);
         self.life.settle(&self.progress(), turn);
     }
 
-    fn admission_and_surroundings(&mut self) -> (&mut Admissions, Surroundings<'_>) {
+    fn admission_and_others(&mut self) -> (&mut Admissions, OtherModules<'_>) {
         let Self { rules, groups, tenants, servers, capacity, admission, blame, life, .. } = self;
-        (admission, Surroundings { rules, groups, tenants, servers, capacity, blame, life })
+        (admission, OtherModules { rules, groups, tenants, servers, capacity, blame, life })
     }
 }

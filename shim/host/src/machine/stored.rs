@@ -19,7 +19,7 @@ pub struct Stored {
     pub ledger: Ledger,
     /// Who is attached, since a wedged server will not tell the next daemon.
     pub servers: BTreeMap<ServerId, StoredServer>,
-    /// The reservations of memory, and then those that wait for one, in their order.
+    /// The memory reservations, and then the shims that wait for one, in the queue's order.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub claims: Vec<Claim>,
 }
@@ -28,9 +28,9 @@ pub struct Stored {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Claim {
-    /// The UUID of the group's first.
+    /// The UUID of the group's first GPU.
     pub gpu: String,
-    /// What the shim calls itself, or else its pid and its start.
+    /// The shim's instance id, or else its pid and start time.
     pub shim: String,
     /// 0 outside our pid namespace.
     pub pid: i32,
@@ -43,12 +43,12 @@ pub struct Claim {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Ledger {
-    /// By the GPU's UUID.
+    /// Cordons and evacuations, by GPU UUID.
     pub maintenance: BTreeMap<String, Maintenance>,
-    /// Likewise. A cordon from an earlier release has none.
+    /// The time and reason of each cordon, by GPU UUID. A cordon from an earlier release has none.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub cordon_notes: BTreeMap<String, CordonNote>,
-    /// By `name`, or by `project/name`.
+    /// The tenants' records, keyed by `name` or `project/name`.
     pub tenants: BTreeMap<String, Record>,
     pub faults: VecDeque<Fault>,
 }
@@ -72,10 +72,10 @@ pub struct CordonNote {
 #[serde(default)]
 pub struct Record {
     pub faults: u64,
-    /// The last two: when, in seconds since the Unix epoch, and on which GPU.
+    /// The last two faults: when, in seconds since the Unix epoch, and on which GPU.
     pub latest: Vec<(u64, String)>,
     pub restriction: Option<Restriction>,
-    /// The Compose project with which its key begins.
+    /// The Compose project with which the record's key begins.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub project: Option<String>,
     /// A bare name covers the tenants of that name in every project, unless this is set. It is set
@@ -90,10 +90,11 @@ pub struct Record {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StoredServer {
-    /// Each one's pid, and its start in clock ticks. One that has died is listed for as long as its
-    /// death could explain a fault.
+    /// Each client's pid, and its start time in clock ticks. A dead client is listed for as long as
+    /// its death could explain a fault.
     pub clients: Vec<(i32, Option<u64>)>,
-    /// It may have others too, so the next daemon must not take it for empty once those have left.
+    /// The server may have clients that are not in `clients`, so the next daemon must not take it
+    /// for empty once the listed ones have left.
     #[serde(skip_serializing_if = "Not::not")]
     pub has_unknown_clients: bool,
     pub unseen: Option<usize>,
@@ -140,7 +141,7 @@ pub struct StoredHistory {
 #[serde(default)]
 pub struct StoredRun {
     pub run: Run,
-    /// Set if the run was not over: what its shim calls itself.
+    /// The shim's instance id, if the run had not ended.
     pub open_for: Option<String>,
 }
 

@@ -7,8 +7,8 @@ use super::facts::{Group, Time};
 use crate::options::Rules;
 
 pub struct Turn {
-    /// When the last step was. What the logs tell now happened since then, which is long ago if
-    /// this process was stopped.
+    /// The time of the previous step. Whatever the logs report now happened after it, which can be
+    /// long ago if the daemon was suspended.
     pub previous: Time,
     pub now: Time,
     pub rules: Rules,

@@ -12,8 +12,9 @@ use mps_shim_protocol::Gpu;
 
 use super::control::{Server, UNTOLD};
 
-/// One is not enough, since a server may list a client just before it logs it.
-const ANSWERS_OF_PATIENCE: u32 = 2;
+/// How many answers must list an unlogged client before the log counts as not understood. One is
+/// not enough, since a server may list a client just before it logs it.
+const UNEXPLAINED_ANSWERS_LIMIT: u32 = 2;
 const MOST_POISONED: usize = 1024;
 
 /// A pid is 0 for a client outside the daemon's pid namespace.
@@ -35,9 +36,9 @@ pub enum Entry {
     },
     ContextClosed(i32),
     Detached(i32),
-    /// A client was refused for want of a place.
+    /// A client was refused because the server has no free slot.
     Full,
-    /// The client that the server holds to have caused the fault that follows.
+    /// The client that the server blames for the fault that follows.
     Named(i32),
     Fault,
     /// The fault is on the server's GPU with this number.
@@ -82,7 +83,8 @@ enum List {
 
 #[derive(Default)]
 pub struct Log {
-    /// Clients refused for want of a place, each of which is reported as disconnected twice.
+    /// Clients that were refused for lack of a slot. The log reports each of them as disconnected
+    /// twice.
     refused: usize,
     /// The clients to which the last fault gave a sticky error, until they close a context.
     poisoned: Vec<i32>,
@@ -92,7 +94,7 @@ pub struct Log {
     /// The control daemon's last line was a command to quit.
     is_quit_asked: bool,
     has_told_of_a_client: bool,
-    /// Those that came before we began to read.
+    /// The clients that attached before we began to read the log.
     earlier_clients: Option<Vec<i32>>,
     /// Answers that listed a client of which the log has not told.
     unexplained: u32,
@@ -100,7 +102,7 @@ pub struct Log {
     has_grown_since_answer: bool,
 }
 
-/// The command that a line of the control daemon's repeats, whoever sent it.
+/// The command that the control daemon echoes in this line, whoever sent it.
 pub fn command_in(line: &str) -> Option<&str> {
     Some(line.split_once("] ")?.1.strip_prefix("Cmd:")?.trim())
 }
@@ -141,7 +143,7 @@ impl Log {
         if !mem::take(&mut self.has_grown_since_answer) && self.has_logged_a_command {
             return Some(LogTrouble::Silent);
         }
-        let is_lost = !self.has_told_of_a_client && self.unexplained >= ANSWERS_OF_PATIENCE;
+        let is_lost = !self.has_told_of_a_client && self.unexplained >= UNEXPLAINED_ANSWERS_LIMIT;
         is_lost.then_some(LogTrouble::NotUnderstood)
     }
 
@@ -170,7 +172,8 @@ impl Log {
         } else if text.ends_with("} connected") {
             client().map(Entry::ContextOpened)
         } else if text.ends_with("} is ACTIVE") {
-            // From 580 this line has `PID:`, and another has told of the context already.
+            // From driver 580 this line has `PID:`, and an earlier line has reported the context
+            // already.
             let located = pid_after("Status of client {PID: ").zip(self.associated.take());
             let located = located.map(|(pid, device)| Entry::ContextLocated { pid, device });
             located.or(pid_after("Status of client {").map(Entry::ContextOpened))
@@ -185,7 +188,7 @@ impl Log {
             self.refused -= 1;
             None
         } else if text.ends_with(" disconnected") {
-            // Up to 575 this has no pid, so departures are left to pidfds and checks.
+            // Up to driver 575 this line has no pid, so departures are found by pidfds and checks.
             pid_after("Client process ").map(Entry::Detached)
         } else if text.contains("encountered a fatal GPU error") {
             client().or(pid_after("Client process ")).map(Entry::Named)

@@ -17,7 +17,7 @@ pub struct Snapshot {
     #[serde(default)]
     pub state: Phase,
     pub stop: Option<Stop>,
-    /// Whether it can be restarted while tenants compute.
+    /// Whether the daemon can be restarted while tenants compute.
     #[serde(default)]
     pub keeps_servers: bool,
     pub daemons: Vec<ControlDaemon>,
@@ -40,7 +40,7 @@ pub struct Stop {
     pub deadline_in_seconds: f64,
 }
 
-/// The one that takes the newcomers of a GPU, or of a group of them.
+/// The control daemon that takes the newcomers of a GPU, or of a group of GPUs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ControlDaemon {
@@ -49,13 +49,13 @@ pub struct ControlDaemon {
     pub pid: Option<i32>,
     pub state: State,
     pub detail: Option<String>,
-    /// As of its last answer.
+    /// The MPS servers, as of their control daemons' last answers.
     pub servers: Vec<Server>,
-    /// Whom the server's log named for the last fault.
+    /// The client that the server's log named for the last fault.
     pub blamed_pid: Option<i32>,
     pub faults: u64,
     pub evictions: u64,
-    /// By the reason.
+    /// How many control daemons have been replaced, for each reason.
     pub replacements: BTreeMap<String, u64>,
 }
 
@@ -69,11 +69,11 @@ pub enum State {
     Busy,
     Full,
     Faulted,
-    /// It answers, but new clients cannot attach.
+    /// The control daemon answers, but new clients cannot attach.
     Unattachable,
     Wedged,
     Dead,
-    /// There is none, on the operator's orders.
+    /// No control daemon runs, because the operator has evacuated the GPU.
     Evacuated,
     /// The driver can no longer reach the card.
     Lost,

@@ -13,7 +13,7 @@ use crate::{Departure, Gpu};
 #[serde(default)]
 pub struct Listing {
     pub gpus: Vec<Card>,
-    /// Those that have been blamed, isolated or refused, running or not.
+    /// The tenants that have been blamed, isolated or refused, whether or not they are running.
     pub culprits: Vec<Culprit>,
 }
 
@@ -37,7 +37,7 @@ pub struct Card {
     /// The operator's `--reason`.
     pub cordon_reason: Option<String>,
     pub cordon_age_seconds: Option<f64>,
-    /// What the daemon can't see of it now. `detail` has the same words.
+    /// What the daemon can't see of the card now. `detail` has the same words.
     pub blind: Vec<Blindness>,
     pub memory_used_bytes: Option<u64>,
     pub memory_total_bytes: Option<u64>,
@@ -47,11 +47,12 @@ pub struct Card {
     pub memory_available_bytes: Option<u64>,
     /// The sum of its tenants' shares, which may be above 100.
     pub share_percent: f64,
-    /// In the queue's order.
+    /// The tenants that wait to start, in the queue's order.
     pub waiting: Vec<Waiting>,
-    /// Since the card was read.
+    /// The time since the card was last read.
     pub memory_age_seconds: Option<f64>,
-    /// For how long several servers have had clients, and so taken turns.
+    /// For how long several servers have had clients, and so have had to share the GPU by time
+    /// slicing.
     pub split_seconds: Option<f64>,
     pub servers: Vec<Server>,
     /// An operator's `replace` is under way.
@@ -60,7 +61,7 @@ pub struct Card {
     pub start_failure: Option<String>,
     /// Dead clients whose memory is still mapped.
     pub holds: usize,
-    /// Those among them whose work may never end.
+    /// The held clients whose work may never end.
     pub stuck: Vec<StuckClient>,
     pub tenants: Vec<Tenant>,
     /// Processes that use the GPU outside the daemon's servers.
@@ -138,12 +139,12 @@ pub struct Server {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tenant {
-    /// Tells it from other tenants of the same name.
+    /// Distinguishes the tenant from others of the same name.
     pub id: String,
     pub name: String,
     /// Its Compose project.
     pub project: Option<String>,
-    /// Its id.
+    /// The id of the tenant's container.
     pub container: Option<String>,
     /// The id of its Nomad allocation.
     pub allocation: Option<String>,
@@ -158,10 +159,10 @@ pub struct Tenant {
     pub waiting: Option<String>,
     pub age_seconds: f64,
     pub memory_bytes: u64,
-    /// The most that a read of a card has found it to have.
+    /// The tenant's highest memory use in any read of a card.
     pub peak_memory_bytes: u64,
     pub budget_bytes: Option<u64>,
-    /// As it is in force.
+    /// The priority in force, which may be lower than the one asked for.
     pub priority: Priority,
     pub share_percent: Option<f64>,
     /// The median of how long its recent heartbeats waited for the GPU.
@@ -190,7 +191,7 @@ pub struct StuckClient {
     pub tenant: String,
     pub project: Option<String>,
     pub pid: i32,
-    /// As last read while it lived.
+    /// The client's memory, as last read while it lived.
     pub memory_bytes: Option<u64>,
     /// The servers that must end before its memory can go.
     pub servers: Vec<u32>,
@@ -234,20 +235,20 @@ pub struct History {
 pub struct Run {
     pub tenant: String,
     pub project: Option<String>,
-    /// The tenant's, as in `ps`.
+    /// The tenant's id, as in `ps`.
     pub id: String,
     pub allocation: Option<String>,
     pub gpu: String,
     pub asked_unix_seconds: f64,
-    /// Until it started, or left without starting. `None` while it waits.
+    /// How long the run waited until it started, or left without starting. `None` while it waits.
     pub waited_seconds: Option<f64>,
-    /// The reasons that it was given, the latest last.
+    /// The reasons that the run was given for waiting, the latest last.
     pub waited_for: Vec<String>,
     pub started_unix_seconds: Option<f64>,
     pub budget_bytes: Option<u64>,
     pub peak_memory_bytes: u64,
     pub ended_unix_seconds: Option<f64>,
-    /// The shim's. `None` where the shim did not tell it.
+    /// The shim's exit status, or `None` if the shim did not report it.
     pub exit_status: Option<u8>,
     /// Who or what began its stop.
     pub ended_by: Option<String>,

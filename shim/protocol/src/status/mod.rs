@@ -9,7 +9,7 @@ pub mod tenant;
 
 use serde::{Deserialize, Serialize};
 
-/// Only the daemon's has the field `daemons`.
+/// The two variants are told apart by the field `daemons`, which only the daemon's status has.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Status {
@@ -18,7 +18,7 @@ pub enum Status {
 }
 
 impl Status {
-    /// Until the deadline of a stop that is under way.
+    /// The seconds until the deadline of a stop that is under way.
     pub fn seconds_left(&self) -> Option<f64> {
         match self {
             Self::Daemon(daemon) => daemon.stop.as_ref().map(|stop| stop.deadline_in_seconds),

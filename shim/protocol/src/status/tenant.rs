@@ -10,7 +10,7 @@ use crate::{Code, Gpu};
 #[serde(default)]
 pub struct Snapshot {
     pub state: State,
-    /// The shim's own.
+    /// The pid of the shim itself.
     pub pid: i32,
     pub name: Option<String>,
     pub command: Vec<String>,
@@ -42,7 +42,7 @@ pub enum State {
 }
 
 impl State {
-    /// Those that this release can be in.
+    /// The states that a tenant of this release can be in.
     pub const ALL: [Self; 5] =
         [Self::Starting, Self::Running, Self::Stalled, Self::Stopping, Self::Faulted];
 
@@ -56,9 +56,9 @@ impl State {
 pub struct Stop {
     pub reason: String,
     pub elapsed_seconds: f64,
-    /// Until clients are drained, which is the time that the workload has to finish.
+    /// The time until clients are drained, which is how long the workload has to finish.
     pub drain_in_seconds: f64,
-    /// Until SIGKILL.
+    /// The time until SIGKILL.
     pub deadline_in_seconds: f64,
 }
 

@@ -11,7 +11,7 @@ const LISTENING: &str = "00010000";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address {
-    /// Only a claim, until the peer's credentials bear it out.
+    /// The pid in the socket's name. It is unverified until the peer's credentials confirm it.
     pub pid: i32,
     name: String,
 }
@@ -23,12 +23,12 @@ impl Address {
         Ok(Self { pid, name: format!("{}{pid}/{random:016x}", prefix()?) })
     }
 
-    /// Those that claim to be of this pid namespace.
+    /// The listening sockets whose names claim this pid namespace.
     pub fn listed() -> io::Result<BTreeSet<Self>> {
         Ok(parse(&String::from_utf8_lossy(&fs::read("/proc/net/unix")?), &prefix()?))
     }
 
-    /// As tokio takes an abstract name.
+    /// The abstract name with a leading NUL, which is the form that tokio takes.
     pub fn path(&self) -> PathBuf {
         format!("\0{}", self.name).into()
     }

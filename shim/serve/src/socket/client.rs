@@ -1,4 +1,4 @@
-//! The asking end.
+//! The client side of the control socket.
 
 use std::io;
 
@@ -19,7 +19,7 @@ use crate::connections::CONNECTION_TIME;
 /// A status holds the workload's command line, which Linux lets reach 6 MiB.
 const LONGEST_REPLY: u64 = 64 << 20;
 
-/// Reads on from "the shim with pid N".
+/// Each message is worded to follow "the shim with pid N".
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
     #[error("cannot be reached: {0}; it may have just ended")]
@@ -65,7 +65,7 @@ impl Shim {
         self.ask(Request::Status).await
     }
 
-    /// With the fields that this release does not know.
+    /// The status as raw JSON, including the fields that this release does not know.
     pub async fn whole_status(&self) -> Result<Value, AskError> {
         self.ask(Request::Status).await
     }
@@ -83,7 +83,7 @@ impl Shim {
         self.ask(Request::Adopt).await
     }
 
-    /// The last release's shim knows only [`Self::adopt`].
+    /// Falls back to [`Self::adopt`] for an older shim that does not know this request.
     pub async fn enter(&self) -> Result<Vec<(String, String)>, AskError> {
         match self.ask(Request::Enter).await {
             Err(AskError { problem: Problem::Refused(_), .. }) => self.adopt().await,
@@ -91,7 +91,7 @@ impl Shim {
         }
     }
 
-    /// Another user's shim is not believed, since `exec` would run with the variables it chose.
+    /// Another user's shim is not trusted, since `exec` would run with variables that it chose.
     pub(super) async fn connect(&self) -> Result<UnixStream, Problem> {
         let stream = UnixStream::connect(self.0.path()).await?;
         let Peer { uid, .. } = Peer::of(&stream)

@@ -103,7 +103,8 @@ async fn look_for(wanted: Option<&str>) -> Result<Shim, FindError> {
 
 type Named = (Shim, Option<String>);
 
-/// Asks all at once, so that those that do not answer cost one timeout between them.
+/// Asks all shims for their names at once, so that any number of silent shims cost a single
+/// timeout.
 async fn named(shims: Vec<Shim>) -> Vec<Named> {
     let asking = shims.into_iter().map(async |shim| {
         let name = shim.name().await.ok().flatten();

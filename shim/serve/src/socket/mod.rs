@@ -26,7 +26,7 @@ enum Request {
     Stop,
     /// Takes the asking process itself into the tenant.
     Adopt,
-    /// The same, for any command that an engine runs in the container.
+    /// Like `Adopt`, for any command that a container engine runs in the container.
     Enter,
 }
 

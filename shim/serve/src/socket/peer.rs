@@ -13,8 +13,9 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// The kernel gives pid 0 for a process outside this namespace, but a real pid for one in a
-    /// namespace nested in it, as every container is to the host. That one has more pids than we.
+    /// `None` for a peer in another pid namespace. The kernel gives pid 0 for a process outside
+    /// this namespace, but a real pid for one in a nested namespace, such as a container seen from
+    /// the host. A nested process is recognised by having pids in more namespaces than we do.
     pub fn of(stream: &UnixStream) -> Option<Self> {
         let credentials = stream.peer_cred().ok()?;
         let pid = credentials.pid()?;
@@ -29,9 +30,11 @@ pub fn uid_of_init() -> Option<Uid> {
     numbers(&status, "Uid:")?.get(1).copied().map(Uid::from_raw)
 }
 
-/// A process's pid in each namespace from that of `/proc`, which may be an outer one, to its own.
+/// A process's pid in each namespace, from the namespace of `/proc`, which may be an outer one,
+/// down to its own.
 fn pids_of(pid: i32) -> Option<Vec<i32>> {
-    // Before Linux 5.5 nothing translates, so `/proc` has to be this namespace's.
+    // Before Linux 5.5 a pidfd does not give these pids, so `/proc` has to belong to this
+    // namespace.
     Process::open(pid).namespace_pids().or_else(|| {
         (own_pids()?.len() == 1).then(|| numbers(&format!("/proc/{pid}/status"), "NSpid:"))?
     })

@@ -1,4 +1,4 @@
-//! The running shim's end.
+//! The server side of the control socket, in the running shim.
 
 use std::io;
 use std::rc::Rc;
@@ -20,7 +20,7 @@ const LONGEST_REQUEST: u64 = 256;
 struct Server {
     subject: Rc<dyn Subject>,
     name: Option<String>,
-    /// Those who may change something. Anyone in the pid namespace may read.
+    /// The users who may change something. Anyone in the pid namespace may read.
     owners: [Uid; 3],
 }
 

@@ -16,7 +16,7 @@ const DRAFT: &str = "draft";
 
 pub struct Directory(File);
 
-/// Tells one file from every other.
+/// The device and inode numbers, which identify a file.
 pub fn identity(found: &Metadata) -> (u64, u64) {
     (found.dev(), found.ino())
 }
@@ -31,7 +31,7 @@ impl Directory {
         &self.0
     }
 
-    /// A path that leads to this very directory, wherever it is now.
+    /// A path that leads to this open directory, even if it has been moved.
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
     }
@@ -42,7 +42,7 @@ impl Directory {
     }
 
     fn open_entry(&self, name: &str, flags: OFlag) -> io::Result<File> {
-        // A FIFO must not make us wait.
+        // `O_NONBLOCK` keeps the open from waiting if the entry is a FIFO.
         let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
         File::options().read(true).custom_flags(flags.bits()).open(self.entry(name))
     }
@@ -51,8 +51,8 @@ impl Directory {
         self.open_entry(name, OFlag::O_DIRECTORY).map(Self)
     }
 
-    /// Makes it if need be, in place of whatever else has the name. Any user can enter a new one,
-    /// whatever the umask, and one that exists keeps its mode.
+    /// Opens a subdirectory, first creating it if needed in place of whatever else has the name.
+    /// Any user can enter a new subdirectory, whatever the umask. An existing one keeps its mode.
     pub fn ensure_child(&self, name: &str) -> io::Result<Self> {
         if self.inspect(name).is_some_and(|found| found.is_dir()) {
             return self.child(name);
@@ -84,7 +84,7 @@ impl Directory {
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }
 
-    /// The entry itself, even if it is a link.
+    /// The metadata of the entry itself, even if it is a link.
     pub fn inspect(&self, name: &str) -> Option<Metadata> {
         fs::symlink_metadata(self.entry(name)).ok()
     }
@@ -93,7 +93,7 @@ impl Directory {
         fs::read_link(self.entry(name)).ok()
     }
 
-    /// With all that is below it. The standard library follows no link there either.
+    /// Removes the entry and everything below it. `remove_dir_all` follows no links either.
     pub fn remove(&self, name: &str) {
         let _ = fs::remove_file(self.entry(name)).or_else(|_| fs::remove_dir_all(self.entry(name)));
     }
@@ -111,7 +111,7 @@ impl Directory {
         fs::set_permissions(itself, Permissions::from_mode(mode))
     }
 
-    /// In one step, unless a directory is in the way.
+    /// Moves the entry atomically, unless a directory has to be removed from the destination first.
     pub fn move_to(&self, name: &str, other: &Self, new_name: &str) -> io::Result<()> {
         if other.inspect(new_name).is_some_and(|found| found.is_dir()) {
             other.remove(new_name);
@@ -119,7 +119,7 @@ impl Directory {
         fs::rename(self.entry(name), other.entry(new_name))
     }
 
-    /// Swaps the entries that have this name here and there.
+    /// Atomically swaps the entries of this name in the two directories.
     pub fn exchange(&self, name: &str, other: &Self) -> io::Result<()> {
         Ok(renameat2(&self.0, name, &other.0, name, RenameFlags::RENAME_EXCHANGE)?)
     }
@@ -150,7 +150,7 @@ impl Directory {
         self.put(name, drafts, |_, path| symlink(target, path))
     }
 
-    /// Gives an entry of another directory a second name here, unless it has that already.
+    /// Hard-links an entry of another directory into this one, unless the link is there already.
     pub fn put_hard_link(&self, name: &str, from: (&Self, &str), drafts: &Self) -> io::Result<()> {
         let (directory, original) = from;
         let wanted = directory.inspect(original).ok_or(io::ErrorKind::NotFound)?;

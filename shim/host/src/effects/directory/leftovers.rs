@@ -13,7 +13,7 @@ use crate::effects::identity;
 use crate::machine::{Place, ServerId};
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(1);
-/// Those of ours and of NVIDIA's that a pipe directory can have.
+/// The files that this daemon or NVIDIA's programs can create in a pipe directory.
 const DAEMON_FILES: [&str; 10] = [
     host::SOCKET,
     host::STANDING_ORDERS,
@@ -28,26 +28,27 @@ const DAEMON_FILES: [&str; 10] = [
 ];
 
 impl Root {
-    /// Fails if the operator runs a control daemon of their own here. In a directory that has been
-    /// ours, or from a container, such a daemon is a tenant's accident, and merely loses its name.
+    /// Fails if the operator runs a control daemon of their own in a pipe directory. A control
+    /// daemon that runs in a container, or in a directory that mps-shim has used before, is taken
+    /// for a tenant's accident, and its socket is simply replaced.
     pub async fn check_for_foreign_daemons(&self, cards: &[Card]) -> Result<(), Error> {
         if self.top().inspect(SERVERS).is_some() {
             return Ok(());
         }
         for pipes in cards.iter().map(|card| self.path.join(&card.uuid.0)) {
-            let is_the_operator_s = match greet(&pipes, GREETING_PATIENCE).await {
+            let belongs_to_operator = match greet(&pipes, GREETING_PATIENCE).await {
                 Greeting::Answered(daemon) => daemon.pid.and_then(identity::container).is_none(),
                 Greeting::Silent => true,
                 Greeting::Dead | Greeting::Failed(_) => false,
             };
-            if is_the_operator_s {
+            if belongs_to_operator {
                 return Err(Error::Foreign(pipes));
             }
         }
         Ok(())
     }
 
-    /// Removes the files of servers that no longer run, and aliases that no longer hold.
+    /// Removes the files of servers that no longer run, unused cells, and outdated aliases.
     pub fn clear_leftovers(&self, running: &BTreeSet<ServerId>) -> Result<(), Error> {
         let is_of_a_dead_server = |name: &str| {
             name.trim_end_matches(".log").parse().is_ok_and(|id| !running.contains(&id))

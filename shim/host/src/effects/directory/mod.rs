@@ -1,4 +1,4 @@
-//! All that lies in `--directory`.
+//! The layout of `--directory`.
 //!
 //! ```text
 //! GPU-…/                       a pipe directory; never removed, so that bind mounts stay good
@@ -71,7 +71,7 @@ fn remedy(error: &io::Error) -> &'static str {
     }
 }
 
-/// Locked for as long as this lives.
+/// The daemon's `--directory`, which stays locked for as long as this value lives.
 pub struct Root {
     path: PathBuf,
     top: RefCell<Directory>,
@@ -84,7 +84,8 @@ pub struct Root {
 }
 
 impl Root {
-    /// `groups` are only checked. [`Self::add_groups`] serves them.
+    /// Locks the directory. `groups` are only checked for the length of their paths, and are added
+    /// later by [`Self::add_groups`].
     pub fn claim(path: &Path, groups: &[Vec<Card>]) -> Result<Self, Failure> {
         let path = std::path::absolute(path)?;
         for group in groups {
@@ -125,7 +126,7 @@ impl Root {
         self.groups.borrow().concat()
     }
 
-    /// A group has the UUID of its first GPU.
+    /// A group is named by the UUID of its first GPU.
     pub fn group_named(&self, uuid: &str) -> Option<usize> {
         self.groups.borrow().iter().position(|group| group[0].uuid.0 == uuid)
     }
@@ -134,7 +135,7 @@ impl Root {
         self.groups.borrow()[group][0].uuid.0.clone()
     }
 
-    /// The group's pipe directory, as it is shown.
+    /// The path of the group's pipe directory, as status and messages show it.
     pub fn pipes_path(&self, group: usize) -> PathBuf {
         self.path.join(self.name_of(group))
     }
@@ -144,12 +145,14 @@ impl Root {
         self.path.join(SERVERS).join(id.to_string())
     }
 
-    /// Where its trial clients attach, which under protocol 3 is further down.
+    /// The directory in which the server's trial clients attach. Under protocol 3 it is a
+    /// subdirectory of the server's own.
     pub fn server_pipes(&self, id: ServerId) -> PathBuf {
         client_pipes(&self.server(id))
     }
 
-    /// False once the directory has been deleted, whether or not another has made it again.
+    /// False once the directory has been deleted, even if somebody has created another at the same
+    /// path.
     pub fn is_ours(&self) -> bool {
         let [named, open] = [fs::metadata(&self.path), self.top().file().metadata()];
         named.ok().as_ref().map(identity) == open.ok().as_ref().map(identity)
@@ -187,8 +190,9 @@ impl Root {
     pub fn repair_aliases(&self) -> Result<(), Error> {
         let (top, mut outcome) = (self.top(), Ok(()));
         for (alias, target) in self.aliases() {
-            // Docker makes an empty directory where the source of a mount is missing, and a GPU that
-            // has joined a group leaves its own. One with somebody's files in it must stay.
+            // A directory may have the alias's name: Docker creates one where the source of a mount
+            // is missing, and a GPU that has joined a group leaves its old pipe directory. Such a
+            // directory is removed unless it holds somebody else's files.
             if let Ok(directory) = top.child(&alias) {
                 leftovers::sweep(&directory);
                 top.remove_if_empty(&alias);

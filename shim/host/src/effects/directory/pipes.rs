@@ -11,16 +11,19 @@ use mps_shim_protocol::host::{STANDING_ORDERS, StandingOrders};
 use super::{Directory, Error, Root, SERVERS, identity};
 use crate::machine::{Adopted, Place, ServerId};
 
-/// What `control` leads to. Shims know a directory of ours by `control` being a symbolic link.
+/// The target of the `control` link. Shims recognise this daemon's pipe directories by `control`
+/// being a symbolic link.
 pub const SERVER_SOCKET: &str = "server.socket";
-/// A control daemon will not start in a directory where this file is locked. So the lock of ours
-/// keeps a tenant's `nvidia-cuda-mps-control -d` from taking `control`, also between two daemons.
+/// A control daemon will not start in a directory where this file is locked. So linking our
+/// server's lock here keeps a tenant's `nvidia-cuda-mps-control -d` from taking over `control`,
+/// even while no mps-shim daemon runs.
 pub const LOCK: &str = "control_lock";
 
 pub struct PostedOrders {
     /// `None` if there are no orders, and so no file.
     text: Option<Vec<u8>>,
-    /// That of the file that we wrote, which shows whether anybody has changed it since.
+    /// The inode and change time of the file that we wrote, which show whether anybody has changed
+    /// it since.
     stamp: Option<Stamp>,
 }
 
@@ -60,7 +63,8 @@ impl Root {
         Ok(())
     }
 
-    /// Each name changes in one step, since a client that finds no socket runs outside MPS.
+    /// Links the server's socket and lock into the place's pipe directory. Each entry is replaced
+    /// atomically, since a client that finds no socket runs outside MPS.
     fn publish(&self, home: &Directory, place: &Place) -> Result<Directory, Error> {
         let (pipes, drafts) = (self.pipes_of(place)?, self.top());
         let published = with_socket(home, |directory, socket| {
@@ -93,7 +97,7 @@ impl Root {
     pub fn displaced_servers(&self) -> Vec<ServerId> {
         let is_gone = |&id: &ServerId| {
             let socket = self.home(id).and_then(|home| with_socket(&home, |_, _| Ok(())));
-            // Such as a lack of descriptors says nothing about the server.
+            // Any other error, such as a lack of descriptors, says nothing about the server.
             socket.is_err_and(|error| {
                 matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
             })
@@ -101,7 +105,7 @@ impl Root {
         self.links.borrow().values().copied().filter(is_gone).collect()
     }
 
-    /// Makes the group's pipe directories as they should be, and gives them.
+    /// Restores the contents of the group's pipe directories, and returns those directories.
     pub fn repair_pipes(&self, group: usize) -> Result<Vec<Directory>, Error> {
         let pipes = self.pipes(group)?;
         self.warn_if_closed(group, &pipes);
@@ -112,7 +116,7 @@ impl Root {
         let mut directories = vec![pipes];
         let mut result = self.post_orders_of(group);
         for (place, &id) in links.iter().filter(|(place, _)| place.group == group) {
-            // One with no home is about to be replaced.
+            // A server whose own directory is gone is about to be replaced.
             let Ok(home) = self.home(id) else { continue };
             let published = self.publish(&home, place);
             result = result.and(published.map(|directory| directories.push(directory)));
@@ -120,7 +124,8 @@ impl Root {
         result.map(|()| directories)
     }
 
-    /// The operator may have closed it on purpose, so it is not opened again.
+    /// Warns if the pipe directory has lost search permissions. The operator may have removed them
+    /// on purpose, so they are not restored.
     fn warn_if_closed(&self, group: usize, pipes: &Directory) {
         let Ok(mode) = pipes.file().metadata().map(|found| found.mode()) else { return };
         let before = self.modes.borrow_mut().insert(group, mode);
@@ -165,7 +170,8 @@ impl Root {
         Ok(())
     }
 
-    /// Whether newcomers to this place reach that server. It only looks, so it may follow links.
+    /// Whether newcomers to this place reach that server. This changes nothing, so following links
+    /// is safe.
     pub fn leads_to(&self, id: ServerId, place: &Place) -> bool {
         let pipes = self.pipes_path(place.group).join(place.directory().unwrap_or_default());
         let [linked, own] = [pipes, self.server_pipes(id)].map(|it| fs::metadata(it.join(SOCKET)));

@@ -14,41 +14,45 @@ use crate::machine::facts::{CardMemory, Figures, Group, Holds, Place, ShimId, Ti
 use crate::machine::stored::Claim;
 use crate::machine::turn::Turn;
 
-/// A shim that waits looks for a new daemon at least every 2 s, and one that runs every 5 s.
-const TIME_TO_COME_BACK: Duration = Duration::from_secs(8);
-/// Between two reads of a card for whose memory a tenant waits.
+/// How long an inherited claim waits for its shim to reconnect. A waiting shim looks for a new
+/// daemon at least every 2 s, and a running one every 5 s.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// How often a card is read while a tenant waits for its memory.
 const READ_INTERVAL: Duration = Duration::from_millis(200);
 /// A read of the card that takes longer than this is given as a reason to wait.
 const SLOW_READ: Duration = Duration::from_millis(700);
 
-/// It lasts while its shim is registered, and then until the last of its clients has been released.
+/// A tenant's reserved memory. It lasts while the shim is registered, and then until the last of
+/// the tenant's clients has been released.
 pub struct Reservation {
     pub group: usize,
     pub bytes: u64,
 }
 
-/// A reservation, or a place in the queue, of a shim that has not come back since the last daemon.
+/// A reservation or a place in the queue that the previous daemon stored, and whose shim has not
+/// reconnected yet.
 pub struct Inherited {
     claim: Claim,
-    /// The number of its ticket, if it was waiting.
+    /// The claim's position in the queue, if its shim was waiting.
     ticket: u64,
-    /// A reservation whose shim can be watched lasts as long as that does, since it may be paused.
+    /// `None` for a reservation whose shim's process can be watched. That reservation lasts as long
+    /// as the process, since the shim may only be paused.
     expires: Option<Time>,
 }
 
-/// What the tenants with budgets may still have of one group, while those that wait are answered.
-pub struct Offering {
+/// The memory of one group that is left for budgets, during one pass over the waiting tenants.
+pub struct BudgetPool {
     /// `None` until each card has fresh figures.
     available_bytes: Option<u64>,
     usable_bytes: u64,
-    /// One that came earlier is waiting, so everyone behind it must too.
+    /// An earlier tenant is waiting for memory, so all later ones must wait too.
     is_blocked: bool,
 }
 
 /// Why a tenant has no reservation yet.
 pub enum Delay {
     Answer(Admission),
-    /// The cards are being read, which is usually over before it is worth a word.
+    /// The cards are being read. That is usually quick, so the shim is told nothing yet.
     Reading,
 }
 
@@ -61,7 +65,7 @@ impl Admissions {
                 turn.act(Action::FollowShim { pid: claim.pid, started: claim.started });
             }
             let expires =
-                (!can_be_watched || claim.is_waiting).then(|| turn.now + TIME_TO_COME_BACK);
+                (!can_be_watched || claim.is_waiting).then(|| turn.now + RECONNECT_TIMEOUT);
             self.inherited.push(Inherited { claim, ticket: self.tickets_issued, expires });
         }
     }
@@ -75,7 +79,7 @@ impl Admissions {
     }
 
     /// Gives a shim that has just registered the reservation that it had from the last daemon.
-    pub(super) fn hand_back(&mut self, shim: ShimId, turn: &Turn) {
+    pub(super) fn restore_reservation(&mut self, shim: ShimId, turn: &Turn) {
         if let Some(Inherited { claim, .. }) = self.take_inherited(shim, false, turn) {
             let group = self.requests[&shim].group;
             self.reservations.insert(shim, Reservation { group, bytes: claim.bytes });
@@ -83,11 +87,12 @@ impl Admissions {
         // A shim that has left one of its GPUs does not register there again.
         let instance = &self.requests[&shim].tenant.instance;
         for other in self.inherited.iter_mut().filter(|it| it.claim.shim == *instance) {
-            other.expires.get_or_insert(turn.now + TIME_TO_COME_BACK);
+            other.expires.get_or_insert(turn.now + RECONNECT_TIMEOUT);
         }
     }
 
-    /// The number of the shim's ticket in the last daemon's queue. It holds others back until now.
+    /// Takes over the shim's ticket from the previous daemon's queue. Until then, the inherited
+    /// claim blocks the tenants behind it.
     pub(super) fn take_earlier_ticket(&mut self, shim: ShimId, turn: &Turn) -> Option<u64> {
         self.take_inherited(shim, true, turn).map(|it| it.ticket)
     }
@@ -145,7 +150,7 @@ impl Admissions {
         self.reservations.get(&shim).map(|it| it.bytes).or_else(wanted)
     }
 
-    /// On each GPU of the group.
+    /// The bytes that are reserved on each GPU of the group.
     pub fn reserved_bytes(&self, group: usize, groups: &[Group]) -> u64 {
         let own = self.reservations.values().filter(|it| it.group == group).map(|it| it.bytes);
         let inherited = self.inherited.iter().map(|it| &it.claim);
@@ -153,8 +158,8 @@ impl Admissions {
         own.chain(inherited.map(|it| it.bytes)).fold(0, u64::saturating_add)
     }
 
-    /// What another budget could have of one card. A tenant counts with its budget, or with its use
-    /// if that is more, and all else on the card counts with its use.
+    /// The memory of one card that is left for another budget. A tenant counts as its budget, or as
+    /// its use if that is more. Everything else on the card counts as its use.
     pub fn available_bytes(&self, group: usize, card: &CardMemory, groups: &[Group]) -> u64 {
         let (mut live, mut held) = (0, 0);
         for (shim, used) in &card.uses {
@@ -170,7 +175,7 @@ impl Admissions {
             .saturating_sub(self.reserved_bytes(group, groups).saturating_add(beyond_budgets))
     }
 
-    /// The budgets of those that wait for the group.
+    /// The sum of the budgets that wait for a reservation on the group.
     pub(super) fn queued_bytes(&self, group: usize, default_budget: Option<u64>) -> u64 {
         let waiting = self.without_reservation().filter(|it| it.group == group);
         waiting.filter_map(|request| request.budget(default_budget)).fold(0, u64::saturating_add)
@@ -211,7 +216,7 @@ impl Admissions {
         &mut self,
         shim: ShimId,
         place: &Place,
-        offerings: &mut BTreeMap<usize, Offering>,
+        pools: &mut BTreeMap<usize, BudgetPool>,
         conditions: &impl Conditions,
         turn: &mut Turn,
     ) -> Result<(), Delay> {
@@ -224,16 +229,16 @@ impl Admissions {
         let gpu = turn.groups[group].cards[0].alias();
         let wait = |what: &str| {
             let reason = format!("it waits for its budget of {budget} on GPU {gpu}, {what}");
-            // A task of Nomad's gives up at its start timeout, so that Nomad can move it.
+            // A Nomad task gives up at its start timeout, so that Nomad can move it.
             Err(Delay::Answer(match request.tenant.is_scheduled {
                 true => Admission::Wait { reason },
                 false => Admission::Cordoned { reason },
             }))
         };
-        let offering =
-            offerings.entry(group).or_insert_with(|| self.offering(group, conditions, turn.now));
+        let pool =
+            pools.entry(group).or_insert_with(|| self.budget_pool(group, conditions, turn.now));
         let server_bytes = if place.cell.is_some() { SERVER_BYTES } else { 0 };
-        let usable = offering.usable_bytes.saturating_sub(server_bytes);
+        let usable = pool.usable_bytes.saturating_sub(server_bytes);
         if reserved.is_none() && bytes > usable {
             let most = mebibytes(usable);
             let option = match request.tenant.share.budget_bytes {
@@ -248,10 +253,10 @@ impl Admissions {
         }
         match conditions.holds_of(shim) {
             Holds::None => {}
-            // That hold has no end, so the tenant lets others pass.
+            // A stuck hold may never end, so this tenant does not block the queue.
             Holds::Stuck => return wait("part of which is held for a stuck client of its own"),
             Holds::Passing => {
-                offering.is_blocked |= reserved.is_none();
+                pool.is_blocked |= reserved.is_none();
                 return wait("part of which is still held for its last run");
             }
         }
@@ -263,10 +268,10 @@ impl Admissions {
                 && it.claim.gpu == turn.gpu(group)
                 && Some(it.ticket) < request.waiting_ticket()
         };
-        if offering.is_blocked || self.inherited.iter().any(is_ahead) {
+        if pool.is_blocked || self.inherited.iter().any(is_ahead) {
             return wait("behind tenants that came earlier");
         }
-        let Some(available) = offering.available_bytes else {
+        let Some(available) = pool.available_bytes else {
             let slow_at = request.ticket.map_or(turn.now, |it| it.issued) + SLOW_READ;
             turn.wake_at(slow_at);
             let is_slow =
@@ -279,10 +284,10 @@ impl Admissions {
             });
         };
         let Some(left) = available.checked_sub(bytes.saturating_add(server_bytes)) else {
-            offering.is_blocked = true;
+            pool.is_blocked = true;
             return wait("until other tenants leave that much free");
         };
-        offering.available_bytes = Some(left);
+        pool.available_bytes = Some(left);
         if place.cell.is_some() {
             // The next step starts the cell's server.
             turn.wake_at(turn.now + Duration::from_millis(1));
@@ -291,23 +296,26 @@ impl Admissions {
         Ok(())
     }
 
-    /// Cards that give no figures set no bound.
-    fn offering(&self, group: usize, conditions: &impl Conditions, now: Time) -> Offering {
-        let mut offering =
-            Offering { available_bytes: Some(u64::MAX), usable_bytes: u64::MAX, is_blocked: false };
+    /// A card that does not report its memory sets no limit.
+    fn budget_pool(&self, group: usize, conditions: &impl Conditions, now: Time) -> BudgetPool {
+        let mut pool = BudgetPool {
+            available_bytes: Some(u64::MAX),
+            usable_bytes: u64::MAX,
+            is_blocked: false,
+        };
         let figures = |gpu: &Gpu| conditions.figures(gpu, now);
         for figures in conditions.groups()[group].gpus().map(figures) {
             let available = match figures {
                 Figures::Unread => None,
                 Figures::Unavailable => continue,
                 Figures::Known(card) => {
-                    offering.usable_bytes = offering.usable_bytes.min(card.usable_bytes);
+                    pool.usable_bytes = pool.usable_bytes.min(card.usable_bytes);
                     card.is_fresh.then(|| self.available_bytes(group, &card, conditions.groups()))
                 }
             };
-            offering.available_bytes = offering.available_bytes.min(available);
+            pool.available_bytes = pool.available_bytes.min(available);
         }
-        offering
+        pool
     }
 }
 

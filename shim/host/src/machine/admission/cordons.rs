@@ -13,8 +13,8 @@ impl Admissions {
         (self.maintenance.clone(), self.cordon_notes.clone())
     }
 
-    /// A cordon does not call off an evacuation. A later order keeps the time of the first, and its
-    /// reason unless it gives another.
+    /// A cordon does not cancel an evacuation. A later order keeps the time of the first order, and
+    /// also its reason unless it gives a new one.
     pub fn close(&mut self, group: &Group, how: Maintenance, reason: Option<&str>, now: Time) {
         for gpu in group.gpus() {
             let standing = self.maintenance.entry(gpu.0.clone()).or_insert(how);
@@ -53,7 +53,7 @@ impl Admissions {
         Some(format!("GPU {index} is cordoned{reason}, until `mps-shim gpu uncordon {index}`"))
     }
 
-    /// In brackets after a space, or else empty.
+    /// The operator's reason as ` (reason)`, or an empty string if there is none.
     pub(super) fn given_reason(&self, group: &Group) -> String {
         let reason = self.cordon_note(group).and_then(|note| note.reason.as_ref());
         reason.map(|reason| format!(" ({reason})")).unwrap_or_default()

@@ -28,7 +28,7 @@ use super::turn::Turn;
 
 #[derive(Default)]
 pub struct Admissions {
-    /// By the GPU's UUID. It may have GPUs that are not served now.
+    /// Cordons and evacuations by GPU UUID. This may include GPUs that are not served now.
     maintenance: BTreeMap<String, Maintenance>,
     cordon_notes: BTreeMap<String, CordonNote>,
     requests: BTreeMap<ShimId, Request>,
@@ -49,45 +49,47 @@ pub trait Conditions {
     fn offer(&self, place: &Place) -> Offer;
     fn shims_with_clients(&self, group: usize) -> BTreeSet<ShimId>;
     fn shims_with_contexts(&self, group: usize) -> BTreeSet<ShimId>;
-    /// As `ps` would show it, apart from a cordon.
+    /// The group's state as `ps` would show it, apart from a cordon.
     fn state(&self, group: usize) -> String;
     fn takes_picks(&self, group: usize) -> bool;
     fn tenant_count(&self, group: usize) -> usize;
     fn figures(&self, gpu: &Gpu, now: Time) -> Figures;
-    /// Whether any client of its tenant is attached or held.
+    /// Whether any client of the shim's tenant is attached or held.
     fn has_memory(&self, shim: ShimId) -> bool;
     fn holds_of(&self, shim: ShimId) -> Holds;
     fn shims_not_bounded_by_a_cap(&self) -> BTreeSet<ShimId>;
 }
 
-/// What a place has for newcomers.
+/// Whether a place has a server for newcomers, and how much room that server has.
 #[derive(Clone)]
 pub enum Offer {
     Open(Room),
     Starting,
-    /// Why it can have no server.
+    /// Why no server can be started there.
     Failed(String),
 }
 
-/// What is left before any lease is counted.
+/// A server's free capacity, before leases are subtracted.
 #[derive(Clone, Copy)]
 pub struct Room {
-    /// Those that no context has.
+    /// The slots that no context occupies.
     pub free_slots: usize,
-    /// Those that a newcomer can count on.
+    /// The free slots that a newcomer is sure to get, allowing for contexts that are about to be
+    /// made.
     pub sure_slots: usize,
     /// How many more contexts the group's memory is sure to take.
     pub sure_contexts: usize,
 }
 
-/// That of one registered shim.
+/// The admission state of one registered shim.
 struct Request {
     group: usize,
     tenant: Applicant,
     phase: Phase,
-    /// Its place in the order of arrival, from its asking until its workload runs.
+    /// The shim's place in the order of arrival, from when it asks to start until its workload
+    /// runs.
     ticket: Option<Ticket>,
-    /// When it first asked to start, and the GPUs that were picked for it, if any were.
+    /// When the shim first asked to start, and the GPUs that were picked for it, if any.
     arrival: Option<(Time, Vec<Gpu>)>,
 }
 
@@ -95,24 +97,26 @@ struct Request {
 struct Ticket {
     number: u64,
     issued: Time,
-    /// It has waited at a cordon, or behind those that did. It waits for its turn with no deadline.
+    /// The shim has waited at a cordon, for memory, or behind queued shims. It waits for its turn
+    /// with no deadline.
     is_queued: bool,
 }
 
 enum Phase {
-    /// It has asked for nothing, or has been refused.
+    /// The shim has not asked to start, or has been refused.
     Idle,
     Waiting {
         told: Option<Admission>,
     },
     Leased(Lease),
-    /// It has been told to stop.
+    /// The shim has been told to stop.
     Stopping(Place),
 }
 
 struct Lease {
     place: Place,
-    /// When it was granted, or when the workload began. Zero if an earlier daemon granted it.
+    /// When the lease was granted, or when the workload began. Zero if an earlier daemon granted
+    /// it.
     since: Time,
 }
 
@@ -127,7 +131,7 @@ impl Admissions {
     pub fn register(&mut self, shim: ShimId, group: usize, tenant: Applicant, turn: &Turn) {
         let request = Request { group, tenant, phase: Phase::Idle, ticket: None, arrival: None };
         self.requests.insert(shim, request);
-        self.hand_back(shim, turn);
+        self.restore_reservation(shim, turn);
     }
 
     pub fn unregister(&mut self, shim: ShimId) {
@@ -148,7 +152,7 @@ impl Admissions {
         });
     }
 
-    /// Its workload runs, in the cell with this directory.
+    /// Records that the shim's workload is running, in the cell that has this directory.
     pub fn runs(&mut self, shim: ShimId, directory: Option<String>, turn: &Turn) {
         self.take_earlier_ticket(shim, turn);
         let Some(request) = self.requests.get_mut(&shim) else { return };
@@ -156,10 +160,11 @@ impl Admissions {
         match &mut request.phase {
             Phase::Leased(lease) => lease.since = turn.now,
             Phase::Stopping(_) => {}
-            // It started before this daemon did.
+            // The workload started before this daemon did.
             Phase::Idle | Phase::Waiting { .. } => {
                 let Applicant { name, cell, share, .. } = &request.tenant;
-                // It has its memory already, whether or not that fits.
+                // The workload already has its memory, so the budget is reserved even if it does
+                // not fit.
                 if let Some(bytes) = share.budget_bytes {
                     self.reservations.insert(shim, Reservation { group: request.group, bytes });
                 }
@@ -173,7 +178,7 @@ impl Admissions {
         }
     }
 
-    /// Where its workload runs, or is about to.
+    /// Where the shim's workload runs, or is about to.
     pub fn place_of(&self, shim: ShimId) -> Option<Place> {
         self.requests.get(&shim)?.place().cloned()
     }
@@ -182,7 +187,7 @@ impl Admissions {
         self.requests.get(&shim)?.why_waiting()
     }
 
-    /// In the queue's order.
+    /// The tenants that wait for the group, in the queue's order.
     pub fn waiting(&self, group: usize, default_budget: Option<u64>, now: Time) -> Vec<Waiting> {
         let describe = |request: &Request| {
             let (ticket, Applicant { name, id, .. }) = (request.ticket?, &request.tenant);
@@ -200,20 +205,20 @@ impl Admissions {
         here.filter_map(describe).collect::<BTreeMap<_, _>>().into_values().collect()
     }
 
-    /// The sum of the shares of those that run on the group.
+    /// The sum of the shares of the tenants that run on the group.
     pub fn share_percent(&self, group: usize) -> f64 {
         let running = self.requests.values().filter(|it| it.group == group && it.place().is_some());
         running.filter_map(|it| it.tenant.share.share_percent).fold(0.0, |sum, share| sum + share)
     }
 
-    /// Those where shims run, or wait for nothing but a server.
+    /// The places where shims run, or wait only for a server to start.
     pub fn places_in_use(
         &self,
         default_budget: Option<u64>,
         conditions: &impl Conditions,
     ) -> BTreeSet<Place> {
         let place = |(&shim, request): (&ShimId, &Request)| match request.phase {
-            // Its server would take memory from those ahead of it.
+            // A server started for this shim would take memory from the tenants ahead of it.
             Phase::Waiting { .. } if self.waits_for_memory(shim, default_budget) => None,
             Phase::Waiting { .. } => self.destination(request, conditions).ok().map(|it| it.place),
             _ => request.place().cloned(),
@@ -236,11 +241,12 @@ impl Admissions {
             }
         }
         self.end_lapsed_reservations(conditions, turn);
-        self.answer_the_waiting(conditions, turn);
+        self.answer_waiting_shims(conditions, turn);
     }
 
-    /// A client of this shim has attached at `place`. Its agent would have asked first, but a script
-    /// can keep the agent out. So a tenant that has got past an order in that way is stopped.
+    /// Stops a tenant whose client has attached at `place` in breach of a cordon, an isolation or a
+    /// refusal. The agent normally asks for admission first, but a script can keep the agent from
+    /// loading.
     pub fn check_arrival(
         &mut self,
         shim: ShimId,
@@ -270,13 +276,13 @@ impl Admissions {
         }
     }
 
-    /// Those of this tenant, which has one for each GPU that it is registered on.
+    /// The tenant's shim connections: one for each GPU that it is registered on.
     pub fn shims_of(&self, name: &str, id: &str) -> Vec<ShimId> {
         let is_it = |it: &Request| it.tenant.id == id && it.tenant.name.to_string() == name;
         self.requests.iter().filter(|(_, it)| is_it(it)).map(|(&shim, _)| shim).collect()
     }
 
-    /// For `tenant stop`. One that is waiting gives up its place, and its shim exits.
+    /// For `tenant stop`. A waiting tenant gives up its place in the queue, and its shim exits.
     pub fn dismiss(&mut self, shim: ShimId, turn: &mut Turn) {
         let Some(request) = self.requests.get_mut(&shim) else { return };
         request.phase = request.place().cloned().map_or(Phase::Idle, Phase::Stopping);
@@ -284,7 +290,7 @@ impl Admissions {
         turn.act(Action::Tell(shim, Directive::Stop { reason }));
     }
 
-    /// One that is still waiting has nothing to stop.
+    /// Does nothing to a tenant that is still waiting, since it has no workload to stop.
     fn stop(&mut self, shim: ShimId, reason: &str, turn: &mut Turn) {
         let Some(request) = self.requests.get_mut(&shim) else { return };
         if let Phase::Leased(lease) = &request.phase {

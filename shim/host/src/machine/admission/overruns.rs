@@ -14,11 +14,13 @@ use crate::machine::facts::{CardMemory, Figures, MemoryUse, ShimId, Time};
 use crate::machine::turn::Turn;
 use crate::options::OnOverBudget;
 
-/// Long enough for a worker to make way for its successor.
+/// How long a tenant may stay over its budget. This lets an old worker exit while its replacement
+/// starts.
 const GRACE: Duration = Duration::from_secs(2);
 /// Two reads that are further apart than this say nothing of the time between them.
 const LONGEST_GAP: Duration = Duration::from_millis(1500);
-/// Between two reads of a card where a tenant could exceed its budget, and where one does.
+/// How often a card is read while a tenant could exceed its budget. `OVERRUN_INTERVAL` applies
+/// while one does.
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const OVERRUN_INTERVAL: Duration = Duration::from_millis(200);
 /// The driver's figure for a process at its cap can be a little above the cap.
@@ -33,7 +35,7 @@ pub struct Overrun {
 }
 
 impl Admissions {
-    /// For each new read of a card.
+    /// Called after each read of a card.
     pub fn check_budgets(&mut self, gpu: &Gpu, conditions: &impl Conditions, turn: &mut Turn) {
         let earlier = self.overruns.remove(gpu).unwrap_or_default();
         let is_here = |group: usize| turn.groups[group].gpus().any(|it| it == gpu);
@@ -74,7 +76,7 @@ impl Admissions {
                 } else {
                     self.stop(shim, &reason, turn);
                 }
-                // A shim may end only one client, and the rest then get the same grace.
+                // The shim may end just one client, so the grace period starts again.
                 since = read_at;
             }
             self.overruns
@@ -84,7 +86,8 @@ impl Admissions {
         }
     }
 
-    /// MPS caps a tenant's only process, so most tenants need no closer watch.
+    /// The groups to read more often. MPS itself caps a tenant that has a single process, so most
+    /// tenants need no extra reads.
     pub(super) fn intervals_for_overruns(
         &self,
         conditions: &impl Conditions,
@@ -108,7 +111,7 @@ fn charged_holds(used: &MemoryUse, budget: u64) -> u64 {
     used.stuck_bytes + (used.held_bytes - used.stuck_bytes).saturating_sub(budget)
 }
 
-/// Also gives the shim's number for the largest process.
+/// Returns the message about an overrun, and the shim's number for the largest process.
 fn describe(mut used: MemoryUse, budget: u64) -> (String, Option<u64>) {
     used.processes.sort_by_key(|it| Reverse(it.bytes));
     let mut named: Vec<_> = (used.processes.iter().take(MOST_PROCESSES_NAMED))

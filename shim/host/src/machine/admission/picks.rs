@@ -15,7 +15,7 @@ use crate::machine::facts::{Figures, Group, Time};
 const UNCLAIMED: Duration = Duration::from_secs(10);
 /// How long a tenant may take to allocate its memory.
 const LOADING: Duration = Duration::from_secs(60);
-/// Anyone who can look may ask for picks.
+/// Picks are bounded, since anyone who can reach the operator's socket may ask for them.
 const MOST_PICKS: usize = 4096;
 
 /// A lease on GPUs. It passes to the next shim that asks to start there.
@@ -32,13 +32,13 @@ struct Crowding {
     must_wait: bool,
     /// The sum of the shares there, if the newcomer asks for one.
     share_percent: u64,
-    /// What the newcomer can expect.
+    /// The newcomer's expected part of the free memory.
     free_bytes: Reverse<u64>,
     tenants: usize,
 }
 
 impl Admissions {
-    /// Takes the open choice with the most memory for each of its newcomers.
+    /// Leases the least crowded of the choices that are open, as [`Crowding`] ranks them.
     pub fn pick(
         &mut self,
         choices: &[Vec<Gpu>],
@@ -122,7 +122,8 @@ impl Admissions {
     }
 }
 
-/// Takes the group's oldest pick for such a share, and gives its GPUs. There are none if it has no such pick.
+/// Removes the group's oldest pick for this share and returns its GPUs, or an empty list if there
+/// is no such pick.
 pub fn claim(picks: &mut VecDeque<Pick>, group: &Group, share: Share, now: Time) -> Vec<Gpu> {
     let is_here = |pick: &Pick| {
         now < pick.expires && pick.share == share && group.gpus().any(|it| pick.gpus.contains(it))

@@ -1,7 +1,7 @@
 //! Answers the shims that wait, in the order of their arrival.
 //!
-//! Those that have waited at a cordon form a queue. They are let in a few at a time, as slots come
-//! free, since a crowd that started at once would run out of slots and of time.
+//! Shims that have waited at a cordon or for memory form a queue. They are admitted a few at a time
+//! as slots come free, since many that started at once would run out of slots or time out.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,11 +16,13 @@ use crate::machine::event::Action;
 use crate::machine::facts::{Figures, PRIORITY_CELL, Place, Restricted, ShimId};
 use crate::machine::turn::Turn;
 
-/// How many from the queue may be at their gates at once. The driver lets them in one by one anyway.
+/// The queue pauses while this many admitted tenants are running their gates. The driver attaches
+/// clients one at a time anyway.
 const MOST_AT_THE_GATE: usize = 8;
 /// How long the queue leaves a slot to a tenant that was admitted, and has made no context yet.
 const RESERVATION: Duration = Duration::from_secs(5);
-/// How long such a tenant, with no client yet, counts against what others can be sure of.
+/// How long an admitted tenant that has no client yet is subtracted from the room that is
+/// guaranteed to others.
 const PROMISE: Duration = Duration::from_secs(60);
 const IN_THE_QUEUE: &str = "it is in the queue of those that waited for this GPU, and starts in its turn once a slot is free";
 
@@ -31,38 +33,40 @@ pub struct Destination {
 }
 
 /// A place's offer, with the leases that count against it.
-struct Entrance {
+struct Vacancies {
     offer: Offer,
     at_the_gate: usize,
     /// Leases that are younger than `RESERVATION`, and have no context yet.
     reserved_slots: usize,
-    /// Leases with no client yet: here, and in the whole group.
+    /// The leases on this place that have no client yet. `promised_contexts` counts such leases on
+    /// the whole group.
     promised_slots: usize,
     promised_contexts: usize,
-    /// Somebody waits here already, so everyone behind must too.
+    /// An earlier shim is queued for this place, so all later ones must wait too.
     has_queue: bool,
 }
 
 impl Admissions {
-    pub(super) fn answer_the_waiting(&mut self, conditions: &impl Conditions, turn: &mut Turn) {
+    pub(super) fn answer_waiting_shims(&mut self, conditions: &impl Conditions, turn: &mut Turn) {
         let waiting =
             self.requests.iter().filter_map(|(&shim, it)| Some((it.waiting_ticket()?, shim)));
-        let (mut entrances, mut offerings) = (BTreeMap::<Place, Entrance>::new(), BTreeMap::new());
+        let (mut vacancies_by_place, mut pools) =
+            (BTreeMap::<Place, Vacancies>::new(), BTreeMap::new());
         for shim in waiting.collect::<BTreeMap<_, _>>().into_values() {
             let request = &self.requests[&shim];
             let is_queued = request.ticket.is_some_and(|ticket| ticket.is_queued);
             let to = self.destination(request, conditions).map_err(Delay::Answer);
             let to = to.and_then(|to| {
-                self.reserve(shim, &to.place, &mut offerings, conditions, turn).map(|()| to)
+                self.reserve(shim, &to.place, &mut pools, conditions, turn).map(|()| to)
             });
             let (answer, place) = match to {
                 Err(Delay::Reading) => continue,
                 Err(Delay::Answer(answer)) => (answer, None),
                 Ok(to) => {
-                    let entrance = (entrances.entry(to.place.clone()))
-                        .or_insert_with(|| self.entrance(&to.place, conditions, turn));
+                    let vacancies = (vacancies_by_place.entry(to.place.clone()))
+                        .or_insert_with(|| self.vacancies(&to.place, conditions, turn));
                     let terms = |turn: &Turn| self.terms(shim, &to, conditions, turn);
-                    (entrance.answer(&to, is_queued, terms, turn), Some(to.place))
+                    (vacancies.answer(&to, is_queued, terms, turn), Some(to.place))
                 }
             };
             let Some(request) = self.requests.get_mut(&shim) else { continue };
@@ -72,7 +76,7 @@ impl Admissions {
         }
     }
 
-    /// `Err` is the answer to one that is to go nowhere for now.
+    /// Where the tenant should run. `Err` is the answer for a tenant that must wait or is refused.
     pub(super) fn destination(
         &self,
         request: &Request,
@@ -137,10 +141,10 @@ impl Admissions {
         }
     }
 
-    fn entrance(&self, place: &Place, conditions: &impl Conditions, turn: &mut Turn) -> Entrance {
+    fn vacancies(&self, place: &Place, conditions: &impl Conditions, turn: &mut Turn) -> Vacancies {
         let with_clients = conditions.shims_with_clients(place.group);
         let with_contexts = conditions.shims_with_contexts(place.group);
-        let mut entrance = Entrance {
+        let mut vacancies = Vacancies {
             offer: conditions.offer(place),
             at_the_gate: 0,
             reserved_slots: 0,
@@ -151,17 +155,17 @@ impl Admissions {
         for (shim, request) in self.requests.iter().filter(|(_, it)| it.group == place.group) {
             let Phase::Leased(lease) = &request.phase else { continue };
             let is_promised = turn.now < lease.since + PROMISE && !with_clients.contains(shim);
-            entrance.promised_contexts += usize::from(is_promised);
+            vacancies.promised_contexts += usize::from(is_promised);
             if lease.place == *place {
                 let is_reserved =
                     turn.now < lease.since + RESERVATION && !with_contexts.contains(shim);
-                entrance.promised_slots += usize::from(is_promised);
-                entrance.reserved_slots += usize::from(is_reserved);
-                entrance.at_the_gate += usize::from(is_reserved && request.ticket.is_some());
+                vacancies.promised_slots += usize::from(is_promised);
+                vacancies.reserved_slots += usize::from(is_reserved);
+                vacancies.at_the_gate += usize::from(is_reserved && request.ticket.is_some());
                 turn.wake_at(lease.since + RESERVATION);
             }
         }
-        entrance
+        vacancies
     }
 }
 
@@ -169,7 +173,7 @@ fn refused(reason: String) -> Admission {
     Admission::Refused { reason, is_setting_wrong: false }
 }
 
-impl Entrance {
+impl Vacancies {
     fn answer(
         &mut self,
         to: &Destination,
@@ -188,7 +192,7 @@ impl Entrance {
             }
             (Offer::Failed(why), Some(cell)) => {
                 let (what, remedy) = match &to.isolation {
-                    Some(it) => ("it is isolated, and its cell".into(), it.way_back.as_str()),
+                    Some(it) => ("it is isolated, and its cell".into(), it.remedy.as_str()),
                     None => (format!("the cell {cell:?}"), "leave out --cell to share a server"),
                 };
                 let reason = format!("{what} can have no server: {why}; {remedy}");
@@ -210,7 +214,8 @@ impl Entrance {
         }
     }
 
-    /// Gives whether its context is sure to get a slot and memory.
+    /// Counts one more lease, and returns whether that tenant's context is sure to get a slot and
+    /// memory.
     fn admit_one(&mut self, room: Room) -> bool {
         self.at_the_gate += 1;
         self.reserved_slots += 1;
@@ -221,7 +226,7 @@ impl Entrance {
 }
 
 impl Request {
-    /// Gives whether the answer is news to the shim.
+    /// Records the answer, and returns whether it differs from what the shim was last told.
     fn take_answer(&mut self, answer: &Admission, place: Option<Place>, turn: &Turn) -> bool {
         if matches!(&self.phase, Phase::Waiting { told: Some(told) } if told == answer) {
             return false;

@@ -21,7 +21,7 @@ impl Conditions for Set {
 
     fn restriction(&self, name: &TenantName) -> Option<Restricted> {
         let (cell, reason) = (isolation_cell(&name.name), "it is restricted".into());
-        Some(Restricted { how: self.restriction?, cell, reason, way_back: String::new() })
+        Some(Restricted { how: self.restriction?, cell, reason, remedy: String::new() })
     }
 
     fn why_closed(&self, _: usize) -> Option<String> {

@@ -20,14 +20,16 @@ use super::facts::{Involved, Place, ServerFault, ServerId, TenantName, Time};
 use super::stored::Record;
 use super::turn::Turn;
 
-/// For the clients that came with the same lines of the log to be identified.
+/// How long a verdict waits, so that clients that appear in the same log lines as the fault can be
+/// identified.
 const LATE_IDENTITIES: Duration = Duration::from_millis(5);
-/// If we don't have a client's descriptors, the fault from its death can be logged before the death.
+/// How long a verdict waits if we lack a client's descriptors. The fault that its death causes can
+/// then be logged before we see the death.
 const LATE_DEATHS: Duration = Duration::from_millis(250);
 const FAULTS_KEPT: usize = 100;
 
 pub struct Blame {
-    /// By `name`, or by `project/name`.
+    /// The tenants' records, keyed by `name` or `project/name`.
     records: BTreeMap<String, Record>,
     faults: VecDeque<Fault>,
     inquiries: Vec<Inquiry>,
@@ -56,7 +58,7 @@ impl Blame {
         });
     }
 
-    /// The server's latest fault is on these GPUs, or on all that it has.
+    /// Records which GPUs the server's latest fault is on. `None` means all of the server's GPUs.
     pub fn locate_fault(&mut self, server: ServerId, gpus: Option<&BTreeSet<Gpu>>) {
         let latest = self.inquiries.iter_mut().rfind(|inquiry| inquiry.fault.server == server);
         latest.into_iter().for_each(|inquiry| inquiry.gpus = gpus.cloned());

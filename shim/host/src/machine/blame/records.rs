@@ -42,7 +42,8 @@ impl Blame {
         self.keys_of(name).map(|key| self.records[&key].faults).sum()
     }
 
-    /// A new record may take the place of the one that was blamed longest ago.
+    /// Finds or creates a record. At the limit, a new record replaces the unrestricted one that was
+    /// blamed longest ago.
     fn record_for(&mut self, key: &str, new: Record) -> Option<&mut Record> {
         if self.records.len() >= MOST_RECORDS && !self.records.contains_key(key) {
             self.records.remove(&self.oldest_unrestricted()?);
@@ -108,7 +109,7 @@ impl Blame {
             .filter(|&bare| has_project && self.records.get(bare).is_some_and(covers_projects))
         {
             Some(bare) => {
-                Some(format!("{bare:?} is restricted in every project; {}", way_back(bare)))
+                Some(format!("{bare:?} is restricted in every project; {}", remedy(bare)))
             }
             None if is_known => None,
             None => Some(format!(
@@ -132,7 +133,8 @@ impl Blame {
                 let Some(Record { containers, project, .. }) = self.records.get_mut(&key) else {
                     continue;
                 };
-                // Only the tenant can show that a slash in an operator's order parts a project from a name.
+                // A key from an operator's order may contain a slash. Only a matching tenant shows
+                // that the slash separates a project from a name.
                 if key != name.name {
                     project.clone_from(&name.project);
                 }
@@ -181,7 +183,7 @@ fn is_named(key: &str, record: &Record, text: &str) -> bool {
 }
 
 fn restricted(key: &str, record: &Record) -> Option<Restricted> {
-    let (how, way_back) = (record.restriction?, way_back(key));
+    let (how, remedy) = (record.restriction?, remedy(key));
     let describe = |(seconds, gpu): &(u64, String)| {
         let time = UNIX_EPOCH + Duration::from_secs(u64::from(*seconds as u32));
         format!("on {gpu} at {}", humantime::format_rfc3339_seconds(time))
@@ -196,11 +198,11 @@ fn restricted(key: &str, record: &Record) -> Option<Restricted> {
         (Restriction::Isolated, 0) => "is isolated on a server of its own".into(),
         (Restriction::Isolated, _) => format!("is isolated on a server of its own, after {faults}"),
     };
-    let reason = format!("this tenant {what}; {way_back}");
-    Some(Restricted { how, cell: isolation_cell(key), reason, way_back })
+    let reason = format!("this tenant {what}; {remedy}");
+    Some(Restricted { how, cell: isolation_cell(key), reason, remedy })
 }
 
-pub(super) fn way_back(key: &str) -> String {
+pub(super) fn remedy(key: &str) -> String {
     let quoted = shlex::try_quote(key).unwrap_or_default();
     let dashes = if key.starts_with('-') { "-- " } else { "" };
     format!("`mps-shim tenant release {dashes}{quoted}` on the host lets it back")

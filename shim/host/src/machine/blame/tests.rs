@@ -141,6 +141,6 @@ fn the_standing_orders_give_a_restricted_tenant_s_containers() {
 
 #[test]
 fn the_way_back_can_be_typed_as_it_is_shown() {
-    let advice = records::way_back("-my job");
+    let advice = records::remedy("-my job");
     assert!(advice.contains("`mps-shim tenant release -- '-my job'`"), "{advice}");
 }

@@ -17,12 +17,12 @@ const LONGEST_DELAY: Duration = Duration::from_millis(500);
 /// A fault that has no verdict yet.
 pub struct Inquiry {
     pub fault: ServerFault,
-    /// It happened between these two times.
+    /// The fault happened between `not_before` and `seen`.
     pub not_before: Time,
     pub seen: Time,
-    /// `None` if it may be on any of the server's.
+    /// The GPUs that faulted, or `None` if it may be any of the server's.
     pub gpus: Option<BTreeSet<Gpu>>,
-    /// The server's clients when it was seen.
+    /// The clients that were attached when the fault was seen.
     pub attached: Vec<ClientId>,
 }
 
@@ -57,7 +57,7 @@ impl Inquiry {
         Verdict { culprit, cause, suspects, victims }
     }
 
-    /// Those that were attached when the fault was seen, and that it may have reached.
+    /// The clients that were attached when the fault was seen, and that the fault may have reached.
     pub fn present<'a>(&self, clients: &'a [Involved]) -> impl Iterator<Item = &'a Involved> {
         clients.iter().filter(|it| self.attached.contains(&it.client) && self.may_reach(it))
     }
@@ -67,7 +67,8 @@ impl Inquiry {
         both.is_none_or(|(faulted, own)| !faulted.is_disjoint(own))
     }
 
-    /// Whether this client's memory may have gone from under its work just before the fault.
+    /// Whether this client's memory may have been unmapped just before the fault, while its work
+    /// still ran.
     fn could_follow_from(&self, client: &Involved) -> bool {
         let Some(exposure) = &client.exposure else { return false };
         let had_no_work_left = client.poisoned.is_some_and(|time| time < self.not_before);

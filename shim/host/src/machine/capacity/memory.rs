@@ -11,12 +11,13 @@ use crate::machine::facts::{CardMemory, Figures, Time};
 
 /// The driver keeps about this much of a card for itself, and does not count it as used.
 const DRIVER_BYTES: u64 = 640 << 20;
-/// Tenants with no budget can take memory at any time, so older figures promise nothing.
+/// A reservation needs figures newer than this, since tenants with no budget can take memory at any
+/// time.
 const FRESH_FOR: Duration = Duration::from_millis(400);
 
 impl Capacity {
-    /// The caller adds what each tenant uses. For a card that has stopped answering these are the
-    /// last figures that it gave, since no better ones will come.
+    /// The card's memory, with `uses` left for the caller to fill in. A card that has stopped
+    /// answering keeps its last figures, since no better ones will come.
     pub fn figures(&self, gpu: &Gpu, now: Time) -> Figures {
         let Some(account) = self.accounts.get(gpu) else { return Figures::Unavailable };
         let Some(usage) = &account.last_known_usage else { return Figures::Unread };
@@ -40,7 +41,8 @@ impl Capacity {
         self.accounts.get(gpu)?.last_known_usage.as_ref()
     }
 
-    /// Holds until the next step.
+    /// Brings the next read of the group's cards forward to `interval` after the last. The caller
+    /// must repeat this at each step.
     pub fn read_every(&mut self, group: usize, interval: Duration) {
         for account in self.accounts.values_mut().filter(|it| it.group == group) {
             if account.reader == Reader::Idle

@@ -24,7 +24,7 @@ use crate::options::Rules;
 
 /// The longest time between two reads of a card.
 const INTERVAL: Duration = Duration::from_secs(5);
-/// However many are watching.
+/// The shortest time between two reads of a card, however many callers ask for figures.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 const INTERVAL_WHILE_EVACUATING: Duration = Duration::from_millis(500);
 
@@ -43,9 +43,10 @@ struct Account {
     /// The latest result, and when it was asked for.
     reading: Option<(Result<Usage, ReadError>, Time)>,
     answered_at: Time,
-    /// That of the last read that gave figures. A card that never gives any has its first.
+    /// The result of the last read that gave memory figures. A card that never gives any keeps its
+    /// first result.
     last_known_usage: Option<Usage>,
-    /// As of the last read that told anything. A card that stops answering is not mended by that.
+    /// Set by the last conclusive read. A read that fails does not clear a breakdown.
     breakdown: Option<Breakdown>,
     reader: Reader,
     next_read: Time,
@@ -142,8 +143,9 @@ impl Capacity {
         self.accounts.values_mut().for_each(|account| account.read_by(turn.now));
     }
 
-    /// Something may have started on an evacuated card since we last looked.
-    pub fn look_again(&mut self, group: usize) {
+    /// Makes an evacuated card be read again, since something may have started on it after the last
+    /// read.
+    pub fn recheck_vacancy(&mut self, group: usize) {
         let accounts = self.accounts.values_mut().filter(|account| account.group == group);
         accounts.for_each(|account| account.vacant_since = None);
     }
@@ -179,7 +181,8 @@ impl Capacity {
         self.slot_limits.insert(server, contexts);
     }
 
-    /// A limit goes when the server has exceeded it, or has lost all the clients that may have set it.
+    /// Forgets a learned slot limit once the server has exceeded it, or has lost all the clients
+    /// whose settings may have caused it.
     pub fn review_slot_limits(&mut self, slots_in_use: impl Fn(ServerId) -> usize) {
         self.slot_limits.retain(|&server, limit| (1..=*limit).contains(&slots_in_use(server)));
     }
@@ -241,8 +244,8 @@ impl Capacity {
         self.of_group(group).all(|it| it.reader == Reader::Closed && it.is_found_empty())
     }
 
-    /// Why an evacuated group may not be free.
-    pub fn doubt_of_evacuation(&self, group: usize) -> Option<String> {
+    /// Why the daemon cannot confirm that an evacuated group is empty.
+    pub fn why_evacuation_is_unconfirmed(&self, group: usize) -> Option<String> {
         let cause = self.of_group(group).find_map(|account| match &account.reading {
             Some((Err(ReadError::Lost(cause) | ReadError::Unreadable(cause)), _)) => {
                 Some(cause.as_str())

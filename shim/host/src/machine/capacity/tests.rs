@@ -93,7 +93,9 @@ fn a_card_is_evacuated_once_a_fresh_read_finds_not_even_a_server_and_it_is_close
     assert_eq!(bench.after(0), [Action::CloseCard(gpu(0))]);
     assert!(!bench.capacity.is_evacuated(0));
     bench.capacity.card_closed(&gpu(0), true);
-    assert!(bench.capacity.is_evacuated(0) && bench.capacity.doubt_of_evacuation(0).is_none());
+    assert!(
+        bench.capacity.is_evacuated(0) && bench.capacity.why_evacuation_is_unconfirmed(0).is_none()
+    );
 
     bench.clock.turn(|turn| bench.capacity.read_all_soon(turn));
     assert_eq!(bench.after(60_000), []);

@@ -14,9 +14,11 @@ use crate::machine::event::{Action, Attach};
 use crate::machine::facts::{ServerId, Sighting};
 use crate::machine::turn::Turn;
 
-/// Between checks while newcomers wait for a fault to end, or while only checks can find clients.
+/// The time between checks while newcomers wait for a fault to end, or while the log can't be
+/// relied on to show clients.
 const SHORT_INTERVAL: Duration = Duration::from_millis(200);
-/// A fault that lasts longer will not be over soon.
+/// A fault that has lasted this long is unlikely to end soon, so checks return to their usual
+/// interval.
 const SHORT_FAULT: Duration = Duration::from_secs(10);
 
 /// Gives a client's command by its pid.
@@ -65,7 +67,7 @@ impl Servers {
             Answer::NotAsked(cause) => {
                 if !was_in_trouble {
                     let gpu = turn.gpu(group);
-                    warn!(gpu, cause, "cannot check the control daemon, and leaves it be");
+                    warn!(gpu, cause, "cannot check the control daemon, so it is left running");
                 }
                 server.own_trouble = Some(cause);
             }
@@ -100,7 +102,7 @@ impl Servers {
             detail = Some(self.describe_fault(id, commands));
             self.follow_fault(id, turn);
         }
-        self.enter(id, state, detail, turn);
+        self.set_state(id, state, detail, turn);
         if wants_trial && self.servers[&id].stage == Stage::Current {
             self.start_trial(id, turn);
         }
@@ -115,7 +117,7 @@ impl Servers {
         if turn.rules.evict_faulted_after.is_some_and(|patience| lasted >= patience) {
             self.news.push(News::Overstayed(server.listed_clients().collect()));
         }
-        // A client that came after the question may have come after the fault's end.
+        // A client that arrived after the check began may have arrived after the fault ended.
         let arrived_by = server.checked.saturating_sub(Duration::from_nanos(1));
         self.report_cancelled_work(id, arrived_by);
     }
@@ -154,7 +156,7 @@ impl Servers {
     }
 
     /// Sets the server's state, and logs a change.
-    pub(super) fn enter(
+    pub(super) fn set_state(
         &mut self,
         id: ServerId,
         state: State,

@@ -15,17 +15,18 @@ use crate::machine::turn::Turn;
 
 #[derive(Default)]
 pub struct LogState {
-    /// How many clients are outside our pid namespace, once the log has shown that it tells of them.
+    /// How many clients are outside our pid namespace. `None` until the log has shown that it
+    /// reports each client that attaches.
     pub unseen: Option<usize>,
     /// Why the log does not tell what happens, as of the last answer.
     pub trouble: Option<LogTrouble>,
-    /// Why the kernel does not report writes to it.
+    /// Why inotify cannot watch the log.
     pub unwatched: Option<String>,
     /// Clients may have come and died unseen until this time, and no check has begun since.
     pub gap_until: Option<Time>,
     /// Lines are missing since the last answer, so only another answer can tell who is attached.
     pub has_lost_lines: bool,
-    /// Whom it has named for the fault that comes next.
+    /// The client that the log has blamed for the fault that it is about to report.
     named_pid: Option<i32>,
     /// The GPUs of the latest fault.
     faulted_gpus: BTreeSet<Gpu>,
@@ -49,7 +50,7 @@ impl Servers {
             }
             Entry::Detached(..=0) => log.unseen = log.unseen.map(|it| it.saturating_sub(1)),
             Entry::Detached(pid) => self.report(id, Sighting::Detached(pid)),
-            // Up to driver 575 only a check can count those outside our pid namespace.
+            // Up to driver 575, only a check can count the clients outside our pid namespace.
             Entry::ContextOpened(..=0) if log.unseen.is_none() => server.check_soon(),
             Entry::ContextOpened(pid) => self.report(id, Sighting::ContextOpened(pid)),
             Entry::ContextLocated { pid, device } => {
@@ -122,7 +123,7 @@ impl Servers {
         server.log.unwatched = Some(cause);
     }
 
-    /// Takes in what an answer has shown about the log.
+    /// Records whether the latest check found the log reliable, and logs a change.
     pub(super) fn judge_log(&mut self, id: ServerId, trouble: Option<LogTrouble>, turn: &Turn) {
         let Some(server) = self.servers.get_mut(&id) else { return };
         let (gpu, asked) = (turn.gpu(server.place.group), server.checked);
@@ -142,7 +143,8 @@ impl Servers {
         }
     }
 
-    /// A limit that we have no value for may be the operator's own, so it stays.
+    /// Restores the limits that our options set. Any other limit may be the operator's own, so it
+    /// stays.
     pub fn limits_changed(&mut self, id: ServerId, change: LimitChange, turn: &mut Turn) {
         let Some(server) = self.servers.get(&id).filter(|it| it.is_serving()) else { return };
         let consequence = match change {

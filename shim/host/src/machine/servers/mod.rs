@@ -20,11 +20,11 @@ use mps_shim_protocol::status::daemon::State;
 
 use self::log::LogState;
 use self::succession::{Reason, Succession};
-pub use self::views::Door;
+pub use self::views::Availability;
 use self::watchdog::Watchdog;
 use super::facts::{Occupancy, Place, ServerFault, ServerId, Sighting, Time};
 
-/// On one GPU.
+/// The most servers on one GPU.
 pub const MOST_SERVERS: usize = 8;
 
 pub struct Servers {
@@ -41,7 +41,7 @@ pub struct Servers {
 #[derive(Default)]
 pub struct Demand {
     pub stop_deadline: Option<Time>,
-    /// Where shims run, or wait for nothing but a server.
+    /// The places where shims run, or wait only for a server to start.
     pub places: BTreeSet<Place>,
     pub occupancy: BTreeMap<ServerId, Occupancy>,
     pub groups: Vec<GroupDemand>,
@@ -53,7 +53,8 @@ pub struct GroupDemand {
     /// A card is lost or needs a reset, so a new server would be no better than the old.
     pub is_broken: bool,
     pub why_no_second_server: Option<String>,
-    /// The card may have users that are clients of a server whose clients we have not learned yet.
+    /// The card may have unknown processes, which could be clients of a server whose client list we
+    /// lack.
     pub may_have_unknown_clients: bool,
 }
 
@@ -77,23 +78,23 @@ pub enum News {
         server: ServerId,
         place: Place,
     },
-    /// Its clients have lost it, through no tenant's fault.
+    /// The server's clients have lost it, through no tenant's fault.
     Lost {
         server: ServerId,
         reason: String,
     },
-    /// It has refused a context for want of a slot.
+    /// The server has refused a context because it has no free slot.
     Full(ServerId),
-    /// These clients have kept it in FAULT for longer than `--evict-faulted-after`.
+    /// These clients have kept their server in FAULT for longer than `--evict-faulted-after`.
     Overstayed(Vec<i32>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Starting,
-    /// It takes the newcomers of its place.
+    /// The server takes the newcomers of its place.
     Current,
-    /// It keeps its clients, and ends after the last.
+    /// The server keeps its clients, and ends after the last one has left.
     Retiring {
         since: Time,
     },
@@ -102,36 +103,36 @@ enum Stage {
 
 struct Server {
     place: Place,
-    /// In the order in which it numbers them.
+    /// The server's GPUs, in the order in which it numbers them.
     gpus: Vec<Gpu>,
     stage: Stage,
-    /// The place's `control` leads here. That can outlast its being current, since a newcomer that
-    /// finds no socket runs outside MPS.
+    /// The place's `control` leads to this server. The link can remain after the server has begun
+    /// to retire, since a newcomer that finds no socket runs outside MPS.
     is_linked: bool,
     born: Time,
     control_pid: Option<i32>,
-    /// Its latest MPS server, whose end will be reported.
+    /// The pid of the latest MPS server, which is watched for its end.
     mps_server_pid: Option<i32>,
-    /// For whom its MPS server was started.
+    /// The user for whom the MPS server was started.
     uid: Option<u32>,
     state: State,
     detail: Option<String>,
     watchdog: Watchdog,
     log: LogState,
-    /// As of its last answer.
+    /// The MPS servers and clients in the control daemon's last answer.
     listed: Vec<control::Server>,
     /// Neither its log, its answers nor the last daemon's record has told us who is attached.
     has_unknown_clients: bool,
-    /// Since when it has had a tenant.
+    /// Since when the server has had tenants without a break.
     busy_since: Option<Time>,
-    /// Why we cannot check it.
+    /// Why a problem on our side keeps us from checking the server.
     own_trouble: Option<String>,
-    /// When the latest check that has ended began.
+    /// The start time of the latest finished check.
     checked: Time,
     checking_since: Option<Time>,
     check_at: Time,
     is_on_trial: bool,
-    /// Newcomers may reach it already, though we have not heard so yet.
+    /// The link has been requested, so newcomers may reach the server before the link is confirmed.
     is_being_linked: bool,
 }
 
@@ -208,7 +209,7 @@ impl Server {
         self.listed.iter().flat_map(|server| server.clients.iter().copied())
     }
 
-    /// Those outside our pid namespace, which all have the pid 0.
+    /// How many clients are outside our pid namespace. They all show as pid 0.
     fn unseen_clients(&self) -> usize {
         self.log.unseen.unwrap_or_else(|| self.listed_clients().filter(|&pid| pid <= 0).count())
     }

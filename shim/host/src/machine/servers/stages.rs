@@ -13,7 +13,8 @@ use crate::machine::facts::{ServerId, Sighting, Time};
 use crate::machine::stored::StoredServer;
 use crate::machine::turn::Turn;
 
-/// For a client that connected just before the link moved to show in the log.
+/// How long a retiring server is kept at least, so that a client that connected just before the
+/// link moved shows in its log.
 const LATE_ARRIVAL: Duration = Duration::from_millis(250);
 
 impl Servers {
@@ -47,7 +48,7 @@ impl Servers {
         self.servers.entry(id).and_modify(|server| server.control_pid = Some(pid));
     }
 
-    /// Beside another server, a new one must first show that it can work at all.
+    /// If the GPU has another server, the new one must pass a trial before it is linked.
     pub fn started(&mut self, id: ServerId, turn: &mut Turn) {
         let Some(server) = self.servers.get(&id).filter(|it| it.stage == Stage::Starting) else {
             return;
@@ -72,7 +73,7 @@ impl Servers {
         if stage != Stage::Starting {
             return turn.act(Action::Unlink(place));
         }
-        let reason = self.places.entry(place.clone()).or_default().gain_server();
+        let reason = self.places.entry(place.clone()).or_default().server_linked();
         if let Some(old) = self.at(&place, Stage::Current) {
             self.count_replacement(old, reason.unwrap_or(Reason::Asked), turn);
             self.retire(old, turn);
@@ -82,7 +83,7 @@ impl Servers {
         }
         self.servers.entry(id).and_modify(|server| server.stage = Stage::Current);
         self.served.insert(place.group);
-        self.enter(id, State::Ready, None, turn);
+        self.set_state(id, State::Ready, None, turn);
     }
 
     pub fn failed(&mut self, id: ServerId, why: String, turn: &mut Turn) {
@@ -91,7 +92,7 @@ impl Servers {
             (_, Stage::Ending) => return,
             (place, Stage::Starting) => self.cannot_start(&place, why, turn),
             (_, stage) => {
-                self.enter(id, State::Dead, Some(why), turn);
+                self.set_state(id, State::Dead, Some(why), turn);
                 if stage == Stage::Current {
                     self.count_replacement(id, Reason::Dead, turn);
                 }
@@ -101,7 +102,7 @@ impl Servers {
         self.end(id, turn);
     }
 
-    /// `has_known_clients` is about those inside our pid namespace.
+    /// `has_known_clients` covers only the clients inside our pid namespace.
     pub fn mps_server_died(
         &mut self,
         id: ServerId,

@@ -1,4 +1,5 @@
-//! Which servers there should be: one for the newcomers of each place, and old ones while in use.
+//! Which servers should run: one for the newcomers of each place, and older ones for as long as
+//! they have clients.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::machine::facts::{Place, ServerId, Time};
 use crate::machine::turn::Turn;
 use crate::options::OnWedge;
 
-/// Cells leave room for successors.
+/// Cells may not use all of a GPU's servers, so that successors can still start.
 const MOST_CELLS: usize = MOST_SERVERS - 3;
 /// A server that lives this long has its successor started without a pause.
 const SETTLED: Duration = Duration::from_secs(10);
@@ -21,7 +22,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// How long a fault may last before a successor takes the newcomers.
 const FAULT_PATIENCE: Duration = Duration::from_secs(1);
-/// The same where every client has a shim, and so is about to leave.
+/// The same limit for a server whose clients all have shims, which are about to end those clients.
 const FAULT_PATIENCE_WITH_SHIMS: Duration = Duration::from_secs(5);
 
 /// Why a server is replaced.
@@ -34,13 +35,14 @@ pub enum Reason {
     Faulted,
     Asked,
     Displaced,
-    /// Somebody has told it to quit, so it turns newcomers away.
+    /// Somebody has told the server to quit, so it turns newcomers away.
     Quit,
-    /// Nothing is left on it but a stuck client's work, which only its end can stop.
+    /// Only a stuck client's work is left on the server, and only ending the server can stop that
+    /// work.
     Stuck,
 }
 
-/// What lasts from one server of a place to the next.
+/// The state of a place that carries over from one server to the next.
 #[derive(Default)]
 pub struct Succession {
     /// Why the latest server could not be started.
@@ -54,18 +56,20 @@ pub struct Succession {
 }
 
 impl Succession {
-    /// Gives the reason for which the server was started, if it replaces another.
-    pub fn gain_server(&mut self) -> Option<Reason> {
+    /// Records that a new server is current. Returns the reason for starting it, if it replaces
+    /// another.
+    pub fn server_linked(&mut self) -> Option<Reason> {
         (self.failure, self.is_replacement_asked) = (None, false);
         self.reason.take()
     }
 
-    /// The current server, which has lived this long, is going.
+    /// Records that the current server is being replaced at this age, and sets the pause before the
+    /// next start.
     pub fn lose_server(&mut self, age: Duration, reason: Reason, now: Time) {
         if age >= SETTLED {
             self.pause = Duration::ZERO;
         } else if reason == Reason::Quit {
-            // That is no sign that its successor will fail.
+            // A server that was told to quit is no sign that its successor will fail.
             self.pause = self.pause.min(FIRST_PAUSE);
         }
         self.failure = None;
@@ -79,7 +83,8 @@ impl Succession {
 }
 
 impl Servers {
-    /// For the group's common server, and for those of its cells' servers that are among `others`.
+    /// Asks to replace the group's common server, and each current cell server of the group that is
+    /// among `others`.
     pub fn ask_for_replacement(&mut self, group: usize, others: impl Iterator<Item = ServerId>) {
         let others = others.filter_map(|id| self.servers.get(&id));
         let cells = others.filter(|it| it.stage == Stage::Current && it.place.group == group);
@@ -151,7 +156,7 @@ impl Servers {
             return;
         }
         let Some(current) = self.at(place, Stage::Current) else {
-            // What is left of the last one may keep the GPU from the next.
+            // A server that is still ending may keep the next one from using the GPU.
             if self.at(place, Stage::Ending).is_none() {
                 self.start(place, None, demand, turn);
             }
@@ -177,7 +182,8 @@ impl Servers {
         let has_stuck_hold = demand.occupancy.get(&id).is_some_and(|it| it.has_stuck_hold);
         match (server.state, turn.rules.on_wedge) {
             _ if self.places[&server.place].is_replacement_asked => Some(Reason::Asked),
-            // Any sooner, the stuck kernel would take half of the GPU's time from the successor.
+            // The old server must be empty first, or its stuck kernel would take half of the GPU's
+            // time from the successor.
             _ if has_stuck_hold && !self.is_occupied(id, demand) => Some(Reason::Stuck),
             (_, OnWedge::Report) => None,
             (State::Wedged, _) => Some(Reason::Wedged),
@@ -214,7 +220,7 @@ impl Servers {
         turn.act(Action::Start { server: id, place: place.clone() });
     }
 
-    /// What is known to rule out another server.
+    /// Why another server cannot be started here, if a reason is known in advance.
     fn obstacle(&self, place: &Place, demand: &Demand) -> Option<String> {
         let servers = self.of_group(place.group).count();
         if servers >= MOST_SERVERS {
@@ -236,9 +242,9 @@ impl Servers {
         if is_new && cells.len() >= MOST_CELLS { cells } else { BTreeSet::new() }
     }
 
-    /// The cell that should go early, for this place to have one: that which has been empty longest.
+    /// The cell to end early so that this place can have one: the cell that has been empty longest.
     fn cell_to_give_up(&self, place: &Place, demand: &Demand) -> Option<Place> {
-        // One that is already going has no entry, and so comes first.
+        // A cell that is already ending has no entry, and so comes first.
         let idle_since = |cell| self.places.get(cell).map_or(Some(Time::ZERO), |it| it.idle_since);
         let is_empty = |cell: &&Place| {
             let mut servers = self.of_group(cell.group);

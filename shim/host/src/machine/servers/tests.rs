@@ -64,7 +64,7 @@ fn a_server_that_was_told_to_quit_gets_a_successor_and_keeps_its_clients() {
         bench.demand.occupancy.insert(ALONE, Occupancy { pids: vec![7], ..Occupancy::default() });
         bench.log(ALONE, &[Entry::Quitting]);
         assert_eq!(bench.settle(), [Action::Start { server: 3, place: Place::common(0) }]);
-        assert_eq!(bench.servers.door(&Place::common(0)), Door::Starting);
+        assert_eq!(bench.servers.availability(&Place::common(0)), Availability::Starting);
         bench.bring_up(3);
         bench.answer(ALONE, None);
         bench.clock.advance(1000);

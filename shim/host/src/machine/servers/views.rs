@@ -14,11 +14,11 @@ use crate::options::{OnWedge, Rules};
 
 /// Whether newcomers can be sent to a place.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Door {
+pub enum Availability {
     Open {
         server: ServerId,
-        /// Nothing suggests that it would turn a newcomer away.
-        is_sound: bool,
+        /// Nothing suggests that the server would turn a newcomer away.
+        looks_ready: bool,
     },
     Starting,
     /// Why no server can be started.
@@ -42,21 +42,22 @@ impl Servers {
         self.of_group(group).any(|(_, server)| server.has_unknown_clients)
     }
 
-    pub fn door(&self, place: &Place) -> Door {
+    pub fn availability(&self, place: &Place) -> Availability {
         let is_starting = self.at(place, Stage::Starting).is_some();
         match (self.current(place), self.succession(place).1) {
             (Some(id), failure) => {
                 let server = &self.servers[&id];
-                let is_sound = server.state == State::Ready && !server.watchdog.has_bad_news();
+                let looks_ready =
+                    server.state == State::Ready && !server.watchdog.has_unjudged_trouble();
                 // A newcomer that joined now would keep the old server beside its successor. That
                 // is no reason to wait for a successor that keeps failing.
-                if is_starting && !(failure.is_some() && is_sound) {
-                    return Door::Starting;
+                if is_starting && !(failure.is_some() && looks_ready) {
+                    return Availability::Starting;
                 }
-                Door::Open { server: id, is_sound }
+                Availability::Open { server: id, looks_ready }
             }
-            (None, Some(why)) if place.cell.is_none() || !is_starting => Door::Failed(why),
-            (None, _) => Door::Starting,
+            (None, Some(why)) if place.cell.is_none() || !is_starting => Availability::Failed(why),
+            (None, _) => Availability::Starting,
         }
     }
 
@@ -82,7 +83,7 @@ impl Servers {
         Some(failures.into_iter().next().filter(|_| is_useless).map_or(Ok(()), Err))
     }
 
-    /// Whether a daemon that is stopping has nothing more to do for them.
+    /// Whether a daemon that is stopping has nothing more to do for its servers.
     pub fn are_settled(&self, are_kept: bool) -> bool {
         self.servers.values().all(|server| are_kept && server.is_serving())
     }
@@ -97,7 +98,7 @@ impl Servers {
         let is_stuck = matches!(server.state, State::Wedged | State::Unattachable);
         let plan = match failure {
             _ if is_stuck && rules.on_wedge == OnWedge::Report => {
-                Some("`mps-shim gpu replace` would put a new server in front".into())
+                Some("`mps-shim gpu replace` would start a new server for new clients".into())
             }
             Some(why) if !server.state.is_healthy() => Some(format!(
                 "no successor can start, as {why}, so it stays until its clients have left"
@@ -107,7 +108,8 @@ impl Servers {
         (server.state, server.detail.clone().into_iter().chain(plan).collect())
     }
 
-    /// One of each kind, whichever of the group's servers it concerns.
+    /// What the daemon cannot see of the group's servers. Each kind is reported once, for the first
+    /// server that it affects.
     pub fn blindness(&self, group: usize) -> Vec<Blindness> {
         let first = |to, detail: &dyn Fn(&Server) -> Option<String>| {
             let mut servers = self.of_group(group).filter(|(_, server)| server.is_serving());
@@ -146,14 +148,14 @@ impl Servers {
         answers.collect()
     }
 
-    /// By the reason, each of which is present.
+    /// How many servers have been replaced, for every reason, including those with a count of zero.
     pub fn replacements(&self, group: usize) -> BTreeMap<String, u64> {
         let count = |reason| self.replacements.get(&(group, reason)).copied().unwrap_or(0);
         Reason::iter().map(|reason| (reason.to_string(), count(reason))).collect()
     }
 
-    /// Since when several of the group's servers have had tenants. That of high priority is meant
-    /// to take turns with the others, so it does not count.
+    /// Since when more than one of the group's servers has had tenants. The high-priority server is
+    /// meant to share the GPU's time with the others, so it does not count.
     pub fn split_since(&self, group: usize) -> Option<Time> {
         let ordinary =
             self.of_group(group).filter(|(_, it)| it.place.cell.as_deref() != Some(PRIORITY_CELL));
@@ -183,7 +185,7 @@ impl Servers {
         self.of_group(group).map(row).collect()
     }
 
-    /// The caller fills in their clients.
+    /// The servers' state for the next daemon. The caller fills in their clients.
     pub fn stored(&self) -> BTreeMap<ServerId, StoredServer> {
         let store = |server: &Server| StoredServer {
             clients: Vec::new(),

@@ -18,12 +18,14 @@ pub struct Client {
     pub group: usize,
     /// A context that is made after a succession may be on the new server.
     pub servers: BTreeSet<ServerId>,
-    /// Those that it left while it was still on another. A dying client leaves them one by one.
+    /// The servers that the client left while it was still on another. A dying client leaves its
+    /// servers one by one.
     pub past_servers: BTreeSet<ServerId>,
     pub arrived: Time,
     pub presence: Presence,
     pub contexts: Contexts,
-    /// On each GPU, as last read while it was attached. The driver does not list a dead client.
+    /// The client's memory on each GPU, as last read while it was attached. The driver does not
+    /// list a dead client.
     pub memory_bytes: BTreeMap<Gpu, u64>,
     /// The memory limit that it gave the driver, if its shim has said.
     pub limit: Option<ClientLimit>,
@@ -31,7 +33,7 @@ pub struct Client {
     pub has_descriptors: bool,
     /// When a fault or the loss of its server cancelled all of its work.
     pub poisoned: Option<Time>,
-    /// The process has ended. One that calls `exec` leaves its server and lives on.
+    /// Whether the process has ended. A process that calls `exec` leaves its server but lives on.
     pub has_ended: bool,
     pub status: Option<ExitStatus>,
     /// How its shim says that it left.
@@ -50,7 +52,7 @@ pub struct Client {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Presence {
     Attached,
-    /// It has left its server. If we have its descriptors, its memory is held.
+    /// The client has left its server. If we have its descriptors, its memory is held.
     Departed {
         at: Time,
     },
@@ -63,11 +65,12 @@ pub enum Presence {
 /// What the log has told of a client's contexts.
 #[derive(Default)]
 pub struct Contexts {
-    /// The log has told all: it showed the client's arrival, and has had no gap since.
+    /// Whether these counts are complete: the log showed the client's arrival, and has had no gap
+    /// since.
     pub is_complete: bool,
     pub open: usize,
     pub ever_opened: usize,
-    /// For how many of those the log gave the GPU.
+    /// For how many of the contexts ever opened the log named the GPU.
     pub located: usize,
     pub gpus: BTreeSet<Gpu>,
 }
@@ -114,7 +117,8 @@ impl Client {
         self.servers.iter().chain(past).copied().collect()
     }
 
-    /// The most contexts that it can have on this GPU. `None` stands for any that it is not known to use.
+    /// The most contexts that the client can have on this GPU. `None` stands for any GPU that it is
+    /// not known to use.
     pub fn most_contexts_on(&self, gpu: Option<&Gpu>) -> usize {
         match self.gpus() {
             Some(gpus) if gpu.is_some_and(|gpu| gpus.contains(gpu)) => {
@@ -149,7 +153,8 @@ impl Client {
         (*is_complete && located == ever_opened).then_some(gpus)
     }
 
-    /// One of which the log has told nothing is taken to have one.
+    /// A client whose contexts the log has not reported is assumed to have one, unless it is a
+    /// probe.
     pub fn open_contexts(&self) -> usize {
         let is_untold = !self.contexts.is_complete && self.contexts.ever_opened == 0;
         if is_untold { usize::from(!self.identity.is_probe) } else { self.contexts.open }
@@ -170,7 +175,8 @@ impl Client {
 
     /// `None` if nothing tells how it left.
     pub fn departure(&self) -> Option<Departure> {
-        // The shim that introduced it would have told of an orderly end.
+        // With no exit status, a client that a shim introduced counts as killed, since the shim
+        // would have reported an orderly end.
         let was_killed = self.status.map_or(self.introduction.is_some(), |it| it.code().is_none());
         self.reported.or(match self.status {
             _ if self.stuck.is_some() => Some(Departure::Stuck),

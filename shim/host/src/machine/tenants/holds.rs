@@ -24,8 +24,8 @@ const LATE_EXIT: Duration = Duration::from_millis(100);
 const LATE_REPORT: Duration = Duration::from_secs(2);
 /// An exit that waits for its queue can keep the memory mapped this long without us.
 const LONGEST_EXIT: Duration = Duration::from_secs(3);
-/// The `--crash-hold` that is assumed of a shim whose release does not tell us.
-const UNTOLD_CRASH_HOLD: Duration = Duration::from_secs(60);
+/// The `--crash-hold` that is assumed for an older shim that does not report its own.
+const ASSUMED_CRASH_HOLD: Duration = Duration::from_secs(60);
 /// How much longer than its `--crash-hold` a shim is waited for, since its container may be paused.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 /// A client or a shim is remembered this long after the memory has gone, since a fault may follow.
@@ -160,18 +160,20 @@ impl Tenants {
                 (at, Time::ZERO, at + LONGEST_EXIT)
             }
         };
-        // One that lives on after an `exec` may be listed for its next program's sake.
-        let last_child_s_exit = if client.has_ended { client.listed_until } else { Time::ZERO };
-        let shim_s_release = self.latest_release_by_shim(client, departed);
-        Some(earliest..=our_release.max(last_child_s_exit).max(shim_s_release))
+        // A process that lives on after an `exec` may be listed because its next program is a
+        // client too.
+        let last_child_exit = if client.has_ended { client.listed_until } else { Time::ZERO };
+        let shim_release = self.latest_release_by_shim(client, departed);
+        Some(earliest..=our_release.max(last_child_exit).max(shim_release))
     }
 
-    /// A client that was never identified may have been any shim's.
+    /// The latest time at which a shim may close its copies of the client's descriptors. A client
+    /// that was never identified may have belonged to any shim of the group.
     fn latest_release_by_shim(&self, client: &Client, departed: Time) -> Time {
         let end = |shim: &Shim| {
             let hold = match shim.request.crash_hold_millis.map(Duration::from_millis) {
                 Some(hold) if client.introduction.is_some() => hold + LONGEST_PAUSE,
-                hold => hold.unwrap_or(UNTOLD_CRASH_HOLD),
+                hold => hold.unwrap_or(ASSUMED_CRASH_HOLD),
             };
             client.released_by_shim.unwrap_or(departed + hold).min(shim.left.unwrap_or(Time::MAX))
         };
@@ -187,7 +189,7 @@ impl Tenants {
 
     /// A client that its server still lists is kept. Otherwise the next owner of its pid would be taken
     /// for it, and could be evicted.
-    pub fn forget_the_departed(&mut self, turn: &mut Turn) {
+    pub fn forget_departed_clients(&mut self, turn: &mut Turn) {
         let mut forgotten = Vec::new();
         for (&id, client) in &self.clients {
             let Presence::Released { at, .. } = client.presence else { continue };

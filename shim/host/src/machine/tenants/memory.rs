@@ -13,11 +13,13 @@ fn by_pid(usage: &Usage) -> BTreeMap<i32, u64> {
 }
 
 impl Tenants {
-    /// Gives how much each tenant with a shim has on that card.
+    /// Records the clients' memory from one read of a card. Returns the total of each tenant that
+    /// has a shim.
     pub fn note_memory(&mut self, usage: &Usage) -> Vec<(ShimId, u64)> {
         let (figures, mut totals) = (by_pid(usage), BTreeMap::<_, u64>::new());
         for client in self.clients.values_mut().filter(|it| it.is_attached()) {
-            // One that is missing may be dying, and its memory is then still there.
+            // A client that the read omits keeps its last figure, since it may be dying with its
+            // memory still mapped.
             if let Some(&bytes) = figures.get(&client.identity.pid) {
                 client.memory_bytes.insert(usage.gpu.clone(), bytes);
                 *totals.entry(client.tenant).or_default() += bytes;
@@ -30,7 +32,7 @@ impl Tenants {
         totals.into_iter().filter_map(|(id, total)| Some((id?.shim()?, total))).collect()
     }
 
-    /// On one card, for each tenant that has or had a shim.
+    /// The memory use on one card of each tenant that has or had a shim.
     pub fn memory_uses(&self, usage: &Usage) -> BTreeMap<ShimId, MemoryUse> {
         let (figures, mut uses) = (by_pid(usage), BTreeMap::<_, MemoryUse>::new());
         for client in self.clients.values().filter(|it| !it.identity.is_probe) {
@@ -64,7 +66,7 @@ impl Tenants {
             .any(|it| it.tenant == Some(TenantId::WithShim(shim)) && !it.is_released())
     }
 
-    /// Those of this shim's clients, and of earlier containers of the same name.
+    /// The holds on this shim's clients, and on the clients of earlier containers of the same name.
     pub fn holds_of(&self, shim: ShimId) -> Holds {
         let id = TenantId::WithShim(shim);
         let Some(own) = self.tenants.get(&id) else { return Holds::None };
@@ -79,7 +81,8 @@ impl Tenants {
             .unwrap_or(Holds::None)
     }
 
-    /// Those with several clients, alive or held, or with one that has no agent to set its cap.
+    /// The shims whose budget MPS's per-process cap cannot enforce: they have several clients,
+    /// alive or held, or a client with no agent to set its cap.
     pub fn shims_not_bounded_by_a_cap(&self) -> BTreeSet<ShimId> {
         let (mut seen, mut unbounded) = (BTreeSet::new(), BTreeSet::new());
         for client in self.clients.values().filter(|it| it.is_attached() || it.is_held()) {

@@ -22,14 +22,14 @@ use super::facts::{ClientId, Identity, ServerId, ShimId, TenantId, TenantName, T
 #[derive(Default)]
 pub struct Tenants {
     tenants: BTreeMap<TenantId, Tenant>,
-    /// Each names its tenant. One may come before its tenant is known, and change hands when a shim
-    /// registers.
+    /// Each client refers to its tenant. A client may arrive before its tenant is known, and may
+    /// move to another tenant when a shim registers.
     clients: BTreeMap<ClientId, Client>,
-    clients_met: u64,
+    clients_created: u64,
     departures: VecDeque<Departed>,
-    /// By the group and by how they left.
+    /// How many clients have left, by group and by kind of departure.
     departure_counts: BTreeMap<(usize, &'static str), u64>,
-    /// By the group.
+    /// How many clients have been evicted, by group.
     evictions: BTreeMap<usize, u64>,
     has_warned_of_rights: bool,
     news: Vec<News>,
@@ -39,10 +39,10 @@ pub struct Tenants {
 /// It lasts until its shim and all of its clients have been forgotten.
 struct Tenant {
     name: TenantName,
-    /// Its shim, or else its first client.
+    /// The process of the tenant's shim, or else of its first client.
     process: Identity,
     shim: Option<Shim>,
-    /// The most memory that a read of a card has found it to have.
+    /// The tenant's highest memory use in any read of a card.
     peak_bytes: u64,
 }
 
@@ -95,15 +95,16 @@ impl Tenants {
     }
 
     fn add_client(&mut self, group: usize, identity: Identity, now: Time) -> ClientId {
-        self.clients_met += 1;
-        let id = ClientId(self.clients_met);
+        self.clients_created += 1;
+        let id = ClientId(self.clients_created);
         self.clients.insert(id, Client::new(identity, group, now));
         id
     }
 }
 
 impl Tenant {
-    /// Its container's id, or else what tells its first process from any other.
+    /// The id of the tenant's container, or else its shim's instance id, or else its first
+    /// process's pid and start time.
     fn id(&self) -> String {
         let instance = self.shim.as_ref().and_then(|it| it.request.instance.clone());
         self.process.container.clone().or(instance).unwrap_or_else(|| self.process_id())

@@ -44,7 +44,7 @@ impl Tenants {
         };
         self.tenants.insert(TenantId::WithShim(shim), tenant);
 
-        // After a restart of the daemon, its clients are known before it is.
+        // After a restart of the daemon, a shim's clients are known before the shim registers.
         let unclaimed = self.clients.iter().filter(|(_, client)| {
             client.is_attached() && client.tenant.is_some() && !self.is_with_own_shim(client)
         });
@@ -72,7 +72,7 @@ impl Tenants {
         let Some(client) = self.clients.get_mut(&id) else { return };
         client.identity = identity;
         let client = &self.clients[&id];
-        // Its shim may have introduced it first.
+        // The client's shim may have introduced it already.
         if client.tenant.is_none() && !client.identity.is_probe {
             let shim = self.find_shim(client).map(TenantId::WithShim);
             let tenant = shim.unwrap_or_else(|| self.bare_tenant(id));
@@ -82,8 +82,8 @@ impl Tenants {
         self.copy_uvm_descriptors(id, turn);
     }
 
-    /// For clients that came while no daemon ran. One on another group may yet be claimed by the
-    /// shim's registration there.
+    /// Announces the shim's clients that attached while no daemon ran. A client on another group is
+    /// left out, since the shim may yet register there and claim it.
     pub fn announce_clients_of(&mut self, shim: ShimId) {
         let own = self.clients.iter().filter(|(_, client)| {
             client.is_attached()
@@ -96,7 +96,8 @@ impl Tenants {
             .for_each(|id| self.announce_arrival(id));
     }
 
-    /// One that came in beside the shim, as by `docker exec`, is not the workload's doing.
+    /// Announces only the shim's descendants. A client started from outside, as by `docker exec`,
+    /// is not the workload's doing.
     fn announce_arrival(&mut self, id: ClientId) {
         let client = &self.clients[&id];
         let (Some(shim), Some(tenant)) = (self.shim_of(client), self.tenant_of(client)) else {
@@ -150,8 +151,8 @@ impl Tenants {
         self.clients.entry(id).and_modify(|client| client.tenant = Some(tenant));
     }
 
-    /// A shim may speak only for a process that it could kill, and that no other has claimed.
-    /// `server` is the one that the shim was admitted to.
+    /// A shim may introduce only a process that it could kill, and that no other shim has claimed.
+    /// `server` is the server that the shim was admitted to.
     pub fn introduced(
         &mut self,
         shim: ShimId,
@@ -178,7 +179,8 @@ impl Tenants {
             return;
         }
         let id = known.unwrap_or_else(|| self.add_client(group, identity.clone(), turn.now));
-        // The shim will say no more of a program that has made way for this one with `exec`.
+        // After an `exec` the number belongs to the new program, and the shim will report nothing
+        // more about the old one.
         let earlier =
             self.clients.values_mut().filter(|it| it.introduction == Some((shim, number)));
         earlier
@@ -198,7 +200,7 @@ impl Tenants {
         let client = self.introduced_as(shim, number).and_then(|id| self.clients.get_mut(&id));
         let Some(client) = client else { return };
         client.reported = Some(how);
-        // For any other client, its server or its end will tell.
+        // Any other client's departure is seen in its server's log or by the end of its process.
         if client.identity.pid == 0 || client.servers.is_empty() {
             client.depart(turn.now);
         }

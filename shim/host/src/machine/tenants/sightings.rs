@@ -1,4 +1,4 @@
-//! Follows clients through what their servers show, and through what befalls those servers.
+//! Updates clients from their servers' logs and checks, and when a server faults or is lost.
 
 use std::collections::BTreeSet;
 use std::process::ExitStatus;
@@ -21,7 +21,8 @@ impl Tenants {
             Sighting::RememberedStuck(stored) => self.adopt_stuck(server, group, stored, turn),
             Sighting::Attached(pid) => {
                 if let Some(client) = self.track_client(server, group, pid, None, turn) {
-                    // One that comes from another server may have contexts that nobody told of.
+                    // A client that comes from another server may have contexts that no log
+                    // reported.
                     client.contexts.is_complete |= client.servers.len() == 1;
                     client.listed_until = Time::MAX;
                 }
@@ -83,10 +84,11 @@ impl Tenants {
         Some(client)
     }
 
-    /// Its UVM descriptors are all open by now, and it has queued no work yet.
+    /// This is the moment to copy the client's UVM descriptors: all are open, and it has queued no
+    /// work yet.
     fn context_opened(&mut self, server: ServerId, group: usize, pid: i32, turn: &mut Turn) {
         let Some(client) = self.track_client(server, group, pid, None, turn) else { return };
-        // If it has outlived a fault, it can have work again.
+        // A client that has survived a fault can have work again in a new context.
         client.poisoned = None;
         client.contexts.open += 1;
         client.contexts.ever_opened += 1;
@@ -106,8 +108,8 @@ impl Tenants {
         }
     }
 
-    /// An answer is as old as its question, and the log may have told of more since. So it removes
-    /// only clients whose departure the log will not tell of.
+    /// The list dates from when the check began, and the log may have reported more since. So the
+    /// list removes only clients whose departure the log will not report.
     fn listed(
         &mut self,
         server: ServerId,
@@ -154,7 +156,7 @@ impl Tenants {
         self.clients.entry(id).and_modify(|client| client.status = Some(status));
     }
 
-    /// A hold counts from here, even if the client left its server earlier.
+    /// A hold counts from the end of the process, even if the client left its server earlier.
     pub fn ended(&mut self, id: ClientId, turn: &Turn) {
         if let Some(client) = self.clients.get_mut(&id).filter(|it| !it.is_released()) {
             (client.presence, client.has_ended) = (Presence::Departed { at: turn.now }, true);

@@ -44,13 +44,15 @@ impl Client {
     }
 }
 
-/// `None` is never. A stuck client is held no less than any other.
+/// `None` means that the hold has no time limit. A stuck client is held at least as long as any
+/// other.
 pub fn end_of_stuck_hold(departed: Time, rules: &Rules) -> Option<Time> {
     rules.stuck_hold.0.map(|limit| departed + limit.max(rules.hold))
 }
 
 impl Tenants {
-    /// Lets a shim say truthfully whether a stuck client of its own is safe.
+    /// Tells the shim that the daemon will hold this client's memory if it gets stuck, so that the
+    /// shim's own messages are accurate.
     pub(super) fn tell_shim_if_covered(&self, id: ClientId, turn: &mut Turn) {
         let Rules { stuck_hold: Limit(limit), hold, .. } = turn.rules;
         let client = self.clients.get(&id).filter(|it| it.has_descriptors);
@@ -146,7 +148,7 @@ impl Tenants {
         turn.act(Action::FollowKeeper { client: id, keeper });
     }
 
-    /// For the next daemon.
+    /// The stuck clients to store for the next daemon, with each server that they are stuck on.
     pub fn stuck_to_remember(&self) -> Vec<(ServerId, StoredStuck)> {
         let mut all = Vec::new();
         for (client, departed) in self.stuck_holds() {
@@ -191,7 +193,7 @@ impl Tenants {
         self.stuck_holds().filter(|(client, _)| is_here(client)).filter_map(row).collect()
     }
 
-    /// Each with the time of its departure.
+    /// The clients that have a stuck hold, each with the time of its departure.
     fn stuck_holds(&self) -> impl Iterator<Item = (&Client, Time)> {
         self.clients.values().filter_map(|client| match client.presence {
             Presence::Departed { at } if client.has_stuck_hold() => Some((client, at)),

@@ -94,7 +94,7 @@ fn a_shim_that_registers_late_gets_its_clients_and_a_tenant_goes_with_the_last_o
     bench.kill(client);
     assert!(bench.releases_after(3000));
     assert_eq!(bench.tenants.departures()[0].tenant, "web");
-    bench.clock.advance(3000).turn(|turn| bench.tenants.forget_the_departed(turn));
+    bench.clock.advance(3000).turn(|turn| bench.tenants.forget_departed_clients(turn));
     assert!(bench.tenants.tenants.is_empty() && bench.tenants.clients.is_empty());
 }
 
@@ -164,7 +164,7 @@ fn nor_while_a_forked_child_keeps_its_connection() {
     let client = bench.attach(identity(1), &[0]);
     bench.clock.turn(|turn| bench.tenants.ended(client, turn));
     assert!(bench.releases_after(3000));
-    bench.clock.advance(3_600_000).turn(|turn| bench.tenants.forget_the_departed(turn));
+    bench.clock.advance(3_600_000).turn(|turn| bench.tenants.forget_departed_clients(turn));
     assert!(bench.exposed_for() > Some(3600));
     bench.see(SERVER, Sighting::Detached(1));
     assert_eq!(bench.exposed_for(), Some(0));
@@ -189,7 +189,7 @@ fn a_shim_that_is_late_holds_the_memory_until_it_says_otherwise() {
     bench.kill(client);
     bench.clock.turn(|turn| bench.tenants.departed(shim, 1, Departure::Abrupt, turn));
     assert!(bench.releases_after(3000));
-    bench.clock.advance(60_000).turn(|turn| bench.tenants.forget_the_departed(turn));
+    bench.clock.advance(60_000).turn(|turn| bench.tenants.forget_departed_clients(turn));
     assert!(bench.exposed_for() > Some(0));
     bench.clock.turn(|turn| bench.tenants.released_by_shim(shim, 1, turn));
     assert_eq!(*bench.tenants.involved(SERVER)[0].exposure.clone().unwrap().end(), bench.clock.now);

@@ -15,7 +15,7 @@ pub struct Row {
     pub tenant: host::Tenant,
     pub shim: Option<ShimId>,
     pub born: Time,
-    /// For each of its clients, if that client's shim has said.
+    /// The memory limit of each of the tenant's clients, if its shim has reported it.
     pub limits: Vec<Option<ClientLimit>>,
 }
 
@@ -24,8 +24,8 @@ impl Tenants {
         self.clients.values().filter(move |client| client.servers.contains(&server))
     }
 
-    /// Those that are attached, and are no probes.
-    fn working_in(&self, group: usize) -> impl Iterator<Item = &Client> {
+    /// The group's attached clients that belong to a tenant, which leaves out probes.
+    fn tenant_clients_in(&self, group: usize) -> impl Iterator<Item = &Client> {
         let attached = self.clients.values().filter(|it| it.is_attached() && it.tenant.is_some());
         attached.filter(move |client| client.group == group)
     }
@@ -39,7 +39,7 @@ impl Tenants {
         let mut all = BTreeMap::new();
         for client in self.clients.values() {
             for server in client.servers_at_risk() {
-                self.count_in(client, all.entry(server).or_default());
+                self.add_to_occupancy(client, all.entry(server).or_default());
             }
         }
         all
@@ -47,7 +47,7 @@ impl Tenants {
 
     pub fn occupancy_of(&self, server: ServerId) -> Occupancy {
         let mut occupancy = Occupancy::default();
-        self.clients_on(server).for_each(|client| self.count_in(client, &mut occupancy));
+        self.clients_on(server).for_each(|client| self.add_to_occupancy(client, &mut occupancy));
         occupancy
     }
 
@@ -61,7 +61,7 @@ impl Tenants {
         gpus.into_iter().chain([None]).map(count).max().unwrap_or(0)
     }
 
-    fn count_in(&self, client: &Client, occupancy: &mut Occupancy) {
+    fn add_to_occupancy(&self, client: &Client, occupancy: &mut Occupancy) {
         occupancy.has_stuck_hold |= client.has_stuck_hold();
         occupancy.has_hold |= client.is_held() && !client.has_stuck_hold();
         if client.is_attached() {
@@ -125,20 +125,20 @@ impl Tenants {
     }
 
     pub fn attached_pids(&self, group: usize) -> Vec<i32> {
-        self.working_in(group).map(|client| client.identity.pid).collect()
+        self.tenant_clients_in(group).map(|client| client.identity.pid).collect()
     }
 
     pub fn shims_with_clients(&self, group: usize) -> BTreeSet<ShimId> {
-        self.working_in(group).filter_map(|client| self.shim_of(client)).collect()
+        self.tenant_clients_in(group).filter_map(|client| self.shim_of(client)).collect()
     }
 
     pub fn shims_with_contexts(&self, group: usize) -> BTreeSet<ShimId> {
-        let clients = self.working_in(group).filter(|client| client.open_contexts() > 0);
+        let clients = self.tenant_clients_in(group).filter(|client| client.open_contexts() > 0);
         clients.filter_map(|client| self.shim_of(client)).collect()
     }
 
     pub fn count_on(&self, group: usize) -> usize {
-        let with_clients = self.working_in(group).filter_map(|client| client.tenant);
+        let with_clients = self.tenant_clients_in(group).filter_map(|client| client.tenant);
         let with_shims = self.registered_in(group).map(|(id, _)| id);
         with_clients.chain(with_shims).collect::<BTreeSet<_>>().len()
     }
@@ -152,7 +152,7 @@ impl Tenants {
         self.clients.values().all(|client| client.group != group || client.is_released())
     }
 
-    /// Whether any hold would end with this process.
+    /// Whether any hold has no keeper, and so would end if the daemon exited.
     pub fn is_holding(&self) -> bool {
         self.clients.values().any(|client| client.is_held() && !client.has_keeper())
     }
@@ -175,7 +175,7 @@ impl Tenants {
         self.departures.iter().cloned().collect()
     }
 
-    /// By the group and by how they left.
+    /// How many clients have left, by group and by kind of departure.
     pub fn departure_counts(&self) -> impl Iterator<Item = (usize, &str, u64)> {
         self.departure_counts.iter().map(|(&(group, how), &count)| (group, how, count))
     }
@@ -189,7 +189,7 @@ impl Tenants {
     ) -> Vec<Row> {
         let registered = self.registered_in(group).map(|(id, it)| ((id, None), it.row(id, None)));
         let mut rows: BTreeMap<_, _> = registered.collect();
-        for client in self.working_in(group) {
+        for client in self.tenant_clients_in(group) {
             let (Some(id), Some(tenant)) = (client.tenant, self.tenant_of(client)) else {
                 continue;
             };

@@ -38,7 +38,7 @@ pub struct Watchdog {
     failed_attaches: u32,
     last_attach: Option<(Time, Attach)>,
     /// The log has told of a fault that no answer has shown yet.
-    fault_foretold: bool,
+    has_unconfirmed_fault: bool,
     has_lost_a_newcomer: bool,
 }
 
@@ -55,7 +55,7 @@ impl Watchdog {
     }
 
     /// Whether the log has shown a reason to turn newcomers away, which no check has judged yet.
-    pub fn has_bad_news(&self) -> bool {
+    pub fn has_unjudged_trouble(&self) -> bool {
         self.news.fault || self.news.turned_away_as_full || self.has_lost_a_newcomer
     }
 
@@ -65,7 +65,8 @@ impl Watchdog {
         self.last_attach = Some((now, attach));
     }
 
-    /// `slots` is how many clients the server can take. A question that was not asked finds nothing.
+    /// `slots` is how many clients the server can take. Returns `None` if the check never reached
+    /// the control daemon.
     pub fn judge(
         &mut self,
         answer: &Answer,
@@ -81,11 +82,11 @@ impl Watchdog {
         let news = mem::take(&mut self.news);
         let faulted = servers.ok().map(|servers| servers.iter().any(Server::is_faulted));
         let is_new_fault = self.follow_fault(faulted, news.fault, now);
-        // A fault turns newcomers away for a reason of its own, which passes.
+        // A fault turns newcomers away only while it lasts, so failed trials are forgotten.
         if faulted == Some(true) || news.fault {
             (self.failed_attaches, self.last_attach) = (0, None);
         }
-        // A daemon that is letting a crowd in keeps us waiting, but is not stuck.
+        // A control daemon that is attaching many clients is slow to answer, but is not stuck.
         let alive = servers.is_ok() || news.served_a_client;
         self.unanswered = if alive { 0 } else { self.unanswered.saturating_add(1) };
 
@@ -96,17 +97,19 @@ impl Watchdog {
             Ok(_) if news.turned_away_as_full => (State::Full, None, false),
             Ok(servers) => {
                 let clients: usize = servers.iter().map(|server| server.clients.len()).sum();
-                self.answering(slots.saturating_sub(clients), rules, now)
+                self.judge_responsive(slots.saturating_sub(clients), rules, now)
             }
         };
         Some(Finding { state, detail, is_new_fault, wants_trial })
     }
 
-    /// Most faults pass between two checks and show in the log alone; a driver may word it otherwise.
+    /// Returns whether the answer shows a new fault that the log did not report. Most faults begin
+    /// and end between two checks and show only in the log, but an unknown driver may word its log
+    /// differently.
     fn follow_fault(&mut self, faulted: Option<bool>, logged: bool, now: Time) -> bool {
         let begins = faulted == Some(true) && self.faulted_since.is_none();
-        let unlogged = begins && !logged && !self.fault_foretold;
-        self.fault_foretold = logged || (faulted.is_none() && self.fault_foretold);
+        let unlogged = begins && !logged && !self.has_unconfirmed_fault;
+        self.has_unconfirmed_fault = logged || (faulted.is_none() && self.has_unconfirmed_fault);
         if faulted == Some(false) || logged {
             self.faulted_since = None;
         }
@@ -116,7 +119,12 @@ impl Watchdog {
         unlogged
     }
 
-    fn answering(&self, free: usize, rules: &Rules, now: Time) -> (State, Option<String>, bool) {
+    fn judge_responsive(
+        &self,
+        free: usize,
+        rules: &Rules,
+        now: Time,
+    ) -> (State, Option<String>, bool) {
         let due = self.last_attach.as_ref().is_none_or(|(when, attach)| {
             *attach != Attach::Attached || now >= *when + rules.attach_interval
         });
