@@ -32,7 +32,8 @@ impl<T: Copy> Bound<T> {
         Ok(Self { origin: Origin::of(context)?, handle: make()? })
     }
 
-    /// Fails as the driver does on a destroyed context, unless this is the one that made it.
+    /// Returns the handle if `context` is the one that made it. Otherwise fails as the driver does
+    /// on a destroyed context.
     pub fn get(&self, context: &Context) -> Result<T> {
         if Origin::of(context)? != self.origin {
             return Err(Error::Call { call: "cuCtxGetId", code: Code::CONTEXT_DESTROYED });

@@ -49,7 +49,7 @@ impl Trap {
     }
 }
 
-/// Catches this signal and SIGTERM, but leaves alone one that the program wants.
+/// Catches this signal and SIGTERM, but only where they would kill the process.
 pub fn arm(signal: c_int) {
     Trap::of(signal).arm(signal);
     if signal != libc::SIGTERM {

@@ -25,14 +25,15 @@ static BARRIER: Barrier = Barrier {
     blocking_for: AtomicU32::new(0),
 };
 
-/// What the supervisor was last told.
+/// Whether the supervisor was last told that GPU work is running.
 static WORK_IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
 /// The asker writes the first two fields, and the watch thread the rest.
 struct Barrier {
     /// Odd while a barrier is wanted. A new value withdraws the request before it.
     ticket: AtomicU32,
-    /// With fewer contexts than this in reach, the asker would rather know at once than wait.
+    /// How many contexts the asker expects. If the watch thread can reach fewer, it answers at once
+    /// without waiting.
     expected: AtomicU32,
     served: AtomicU32,
     /// The last barrier's error code, and how many contexts it covered.
@@ -40,7 +41,8 @@ struct Barrier {
     covered: AtomicU32,
     calls: AtomicU64,
     is_idle: AtomicBool,
-    /// The ticket for which the watch thread has got past the driver's locks, by either way of waiting.
+    /// The ticket for which the watch thread has got past the driver's locks and is polling. The
+    /// next field is the same for a blocking wait.
     polling_for: AtomicU32,
     blocking_for: AtomicU32,
 }
@@ -49,12 +51,12 @@ struct Barrier {
 pub struct Ticket(u32);
 
 pub enum Progress {
-    /// In calls that return at once unless another thread holds a lock.
+    /// The watch thread is in calls that return at once unless another thread holds a driver lock.
     Starting,
     Polling,
-    /// In a call that shows no progress until the GPU is done.
+    /// The watch thread is in a call that shows no progress until the GPU is done.
     Blocking,
-    /// With the number of contexts covered.
+    /// The barrier is over. `Ok` has the number of contexts that it covered.
     Done(Result<usize, Obstacle>),
 }
 
@@ -70,7 +72,8 @@ pub fn withdraw() {
     let _ = BARRIER.ticket.fetch_update(SeqCst, SeqCst, |ticket| Some(ticket.next_multiple_of(2)));
 }
 
-/// Tells the supervisor of a change. A process that ends while its work is seen to run is stuck.
+/// Tells the supervisor when GPU work is first seen running, or has ended. A process that ends
+/// while its work is seen to run counts as stuck.
 pub fn report_work(is_running: bool) {
     if WORK_IS_RUNNING.swap(is_running, SeqCst) != is_running {
         link::send(&Report::Work { is_running });
@@ -105,7 +108,8 @@ pub fn await_request(timeout: Duration) -> Option<Ticket> {
 }
 
 impl Ticket {
-    /// Waits until `give_up`, given how long the watch thread has been stuck, has something to say.
+    /// Polls the barrier until `give_up` returns `Some`. That function is given the progress, and
+    /// the time since the watch thread last finished a driver call.
     pub fn wait<T>(self, mut give_up: impl FnMut(Progress, Duration) -> Option<T>) -> T {
         let (mut seen, mut since) = (calls(), Instant::now());
         loop {
@@ -164,8 +168,9 @@ impl Ticket {
         }
     }
 
-    /// On the watch thread: returns once the context's queued work is done, or nobody cares.
-    pub fn outlast(self, context: &Context) -> Result<(), Error> {
+    /// On the watch thread: returns once the context's queued work is done, or the request is
+    /// withdrawn.
+    pub fn await_work(self, context: &Context) -> Result<(), Error> {
         if !self.is_wanted() {
             return Ok(());
         }

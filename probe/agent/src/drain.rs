@@ -16,15 +16,17 @@ use crate::state::AGENT;
 
 /// How often a thread that cannot be parked may spoil a finished wait.
 const RESTLESS_TRIES: u32 = 8;
-/// Once the event is being polled a stall is rare, and a needless release would refill the queue.
+/// How long the watch thread may stall while it polls the event. A stall is rare then, and a
+/// needless release would refill the queue.
 const POLLING_PATIENCE: Duration = Duration::from_millis(250);
 /// A host callback may need a lock that a parked thread holds, and its stream then waits for ever.
-/// Nothing tells that from a long queue, so each second wait for such a program is twice as long.
+/// So a program with callbacks is released after this long. Nothing tells that case from a long
+/// queue, so the time doubles after every second wait.
 const CALLBACK_PATIENCE: Duration = Duration::from_millis(500);
 /// Enough for a slow call that holds the lock, such as the making of a context.
 const LONGEST_RELEASE: Duration = Duration::from_millis(250);
 
-/// From its beginning the threads stay parked, apart from short releases.
+/// A drain in progress. The workload's threads stay parked throughout, apart from short releases.
 pub struct Drain(Parking);
 
 impl Drain {
@@ -34,14 +36,16 @@ impl Drain {
         Self(Parking::begin())
     }
 
-    /// Gives the number of parkings that it took.
+    /// Waits until the process has no work on the GPU, and returns the number of parkings that this
+    /// took.
     pub fn await_quiet(&mut self, deadline: Instant) -> Result<u32, Obstacle> {
         let mut parkings = come_to_rest(&mut self.0, deadline)?;
         // Released threads may queue more work, so half of the time is kept for that.
         let now = Instant::now();
         let handshakes_end = now + handshake::PATIENCE.min((deadline - now) / 2);
         while let Some(handshake) = Handshake::find_before(handshakes_end) {
-            // Otherwise the supervisor would freeze it there.
+            // Without this report, the supervisor would freeze the process in the middle of its
+            // handshake.
             link::send(&Report::Parked);
             self.0.release(|| handshake.await_end());
             parkings += come_to_rest(&mut self.0, deadline)?;

@@ -13,7 +13,8 @@ use crate::{link, park, threads};
 
 /// With no context there is nothing to drain, and the watch thread may be hanging in `cuInit`.
 const IDLE_PATIENCE: Duration = Duration::from_millis(200);
-/// More than a barrier takes on idle contexts. A count, since time would depend on the CPU's load.
+/// More driver calls than a barrier takes on idle contexts. Calls are counted because time would
+/// depend on the CPU's load.
 const CALLS_WHEN_IDLE: u64 = 40;
 
 /// Exit handlers run newest first, so calling this again moves ours ahead of the CUDA runtime's.
@@ -50,7 +51,7 @@ fn await_gpu() -> bool {
     let patience = if has_nothing { IDLE_PATIENCE } else { timing.drain };
 
     current_contexts::note();
-    let outlast = |most_calls: u64| {
+    let await_barrier = |most_calls: u64| {
         let calls = barrier::calls();
         barrier::request(0).wait(|progress, stuck_for| match progress {
             Progress::Done(covered) => Some(covered.is_ok_and(|covered| covered >= contexts)),
@@ -59,8 +60,8 @@ fn await_gpu() -> bool {
             _ => (began.elapsed() > timing.stop).then_some(false),
         })
     };
-    // The second look finds work only if another thread is still launching.
-    let drained = outlast(u64::MAX) && (has_nothing || outlast(CALLS_WHEN_IDLE));
+    // The second barrier finds work only if another thread is still launching.
+    let drained = await_barrier(u64::MAX) && (has_nothing || await_barrier(CALLS_WHEN_IDLE));
     if !park::has_begun() {
         barrier::withdraw();
         current_contexts::forget_all();

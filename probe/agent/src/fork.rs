@@ -12,7 +12,7 @@ use crate::{arming, escrow};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
-pub extern "C" fn let_go() {
+pub extern "C" fn drop_inherited_state() {
     if FORKED.swap(true, SeqCst) {
         return;
     }

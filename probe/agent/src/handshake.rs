@@ -1,7 +1,8 @@
-//! A client that dies while it shakes hands with the MPS server leaves that closed to all newcomers.
+//! Detects a handshake with the MPS server. If a client dies during one, the server accepts no new
+//! clients afterwards.
 //!
-//! The driver does so in `cuInit` and for each context, and is connected to the control daemon only
-//! meanwhile. Nothing here allocates.
+//! The driver makes a handshake in `cuInit` and for each context, and is connected to the control
+//! daemon only meanwhile. Nothing here allocates.
 
 use std::os::fd::RawFd;
 use std::thread::sleep;
@@ -18,7 +19,7 @@ pub struct Handshake {
 }
 
 impl Handshake {
-    /// One that goes on now, unless the time for waiting is up.
+    /// Finds a handshake in progress, unless the deadline has passed.
     pub fn find_before(deadline: Instant) -> Option<Self> {
         let mut found = None;
         let _ = directory::for_each_descriptor(|socket| {
@@ -36,7 +37,8 @@ impl Handshake {
     }
 
     fn is_awaited(&self) -> bool {
-        // Only the name is sure: the daemon may know its directory by another path.
+        // Only the socket's file name is compared, since the daemon may know its directory by
+        // another path.
         descriptor::is_packet_socket_to(self.socket, b"/control") && Instant::now() < self.deadline
     }
 }

@@ -1,4 +1,5 @@
-//! A real kernel in the workload's own context. Only that notices a lost server.
+//! The heartbeat: an empty kernel in the workload's own context. Only a real launch notices a lost
+//! server.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -16,12 +17,13 @@ const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Heartbeat {
-    kit: Option<Kit>,
+    resources: Option<Resources>,
     due: Option<Instant>,
 }
 
-/// Never destroyed: the driver frees it all with the context.
-struct Kit {
+/// What a heartbeat needs in one context. It is never destroyed, since the driver frees it all with
+/// the context.
+struct Resources {
     generation: u64,
     kernel: BeatKernel,
     stream: Stream,
@@ -30,10 +32,12 @@ struct Kit {
 
 impl Heartbeat {
     /// Asks for a sticky error. A stream shows a neighbour's fault up to 100 ms before its context.
-    pub fn look(&self, context: &Context) -> Result<()> {
-        match &self.kit {
-            Some(kit) if context.generation().is_ok_and(|now| now == kit.generation) => {
-                context.is_idle(&kit.stream).map(drop)
+    pub fn check_for_fault(&self, context: &Context) -> Result<()> {
+        match &self.resources {
+            Some(resources)
+                if context.generation().is_ok_and(|now| now == resources.generation) =>
+            {
+                context.is_idle(&resources.stream).map(drop)
             }
             _ => context.check(),
         }
@@ -43,22 +47,24 @@ impl Heartbeat {
     pub fn tick(&mut self, context: &Context, interval: Duration) -> Result<Option<Duration>> {
         let beat = self.advance(context, interval);
         if beat.as_ref().is_err_and(|error| !error.code().is_some_and(Code::is_context_gone)) {
-            self.due =
-                Some(Instant::now() + if self.kit.is_some() { interval } else { RETRY_AFTER });
+            self.due = Some(
+                Instant::now() + if self.resources.is_some() { interval } else { RETRY_AFTER },
+            );
         }
         beat
     }
 
     fn advance(&mut self, context: &Context, interval: Duration) -> Result<Option<Duration>> {
         let generation = context.generation()?;
-        if self.kit.as_ref().is_some_and(|kit| kit.generation != generation) {
+        if self.resources.as_ref().is_some_and(|resources| resources.generation != generation) {
             *self = Self::default();
         }
         let is_due = self.due.is_none_or(|due| Instant::now() >= due);
-        let kit = match &mut self.kit {
-            Some(kit) => kit,
-            // At first sight, when the load has the least queued work to wait for.
-            None if is_due => self.kit.insert(Kit {
+        let resources = match &mut self.resources {
+            Some(resources) => resources,
+            // Load the module as soon as the context is seen, when there is the least queued work
+            // to wait for.
+            None if is_due => self.resources.insert(Resources {
                 generation,
                 kernel: BeatKernel::load(context)?,
                 stream: context.stream()?,
@@ -67,20 +73,20 @@ impl Heartbeat {
             None => return Ok(None),
         };
 
-        if kit.in_flight_since.is_none() && is_due {
+        if resources.in_flight_since.is_none() && is_due {
             let now = Instant::now();
-            kit.kernel.launch(context, &kit.stream)?;
-            kit.in_flight_since = Some(now);
+            resources.kernel.launch(context, &resources.stream)?;
+            resources.in_flight_since = Some(now);
             self.due = Some(now + interval);
         }
-        let Some(launched) = kit.in_flight_since else { return Ok(None) };
-        while !context.is_idle(&kit.stream)? {
+        let Some(launched) = resources.in_flight_since else { return Ok(None) };
+        while !context.is_idle(&resources.stream)? {
             if launched.elapsed() > PROMPT || is_leaving() {
                 return Ok(None);
             }
             sleep((launched.elapsed() / 8).max(Duration::from_micros(20)));
         }
-        kit.in_flight_since = None;
+        resources.in_flight_since = None;
         Ok(Some(launched.elapsed()))
     }
 }

@@ -58,7 +58,7 @@ fn start_threads(driver: Driver) -> io::Result<()> {
     state::AGENT.pid.store(process::id(), SeqCst);
     sys::current_contexts::remember_driver(driver);
     sys::origin::remember_driver(driver);
-    sys::hooks::in_forked_child(fork::let_go);
+    sys::hooks::in_forked_child(fork::drop_inherited_state);
     spawn("mps-shim-watch", move || watch::run(driver))?;
     exit::register();
     let link = env::var(LINK_VARIABLE).ok().as_deref().and_then(link::Link::parse);

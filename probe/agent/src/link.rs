@@ -26,7 +26,8 @@ pub fn timing() -> Timing {
     AGENT.timing.get().copied().unwrap_or(WITHOUT_SUPERVISOR)
 }
 
-/// Changes whenever a new connection needs to be told everything again.
+/// Identifies the current connection, if the supervisor has welcomed it. A new connection must be
+/// told everything again.
 pub fn session() -> Option<u32> {
     Some(AGENT.session.load(SeqCst)).filter(|session| session % 2 == 1)
 }

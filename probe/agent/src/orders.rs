@@ -15,14 +15,15 @@ use crate::{arming, idleness, route};
 
 /// How soon we notice that the workload has closed our socket.
 const IDLE_POLL: Duration = Duration::from_millis(250);
-/// The handler has no descriptor that it could trust to wake us with.
+/// An armed agent polls for a caught signal, since the handler has no descriptor that it could
+/// trust to wake this thread with.
 const ARMED_POLL: Duration = Duration::from_millis(1);
 /// How long past the stop's deadline a parked process waits for a supervisor that may have died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(5);
 /// A process that waits for admission cannot leave `cuInit` to act on its stop signal. Its handlers
 /// and its other threads get this long.
 const QUEUED_GRACE: Duration = Duration::from_millis(500);
-/// For the workload to print its own error.
+/// Time for the workload to print its own error.
 const FAULT_GRACE: Duration = Duration::from_millis(500);
 const LAST_WORDS: &[u8] =
     b"mps-shim: killing this process: its CUDA context is poisoned, and it has no supervisor\n";
@@ -105,7 +106,8 @@ fn drain(link: Option<&Link>, deadline: Instant) -> Result<(), Obstacle> {
     }
 }
 
-/// `None` once the process is to leave, or has lost its supervisor. A new connection would allocate.
+/// Waits for the next turn. `None` once the process is to leave, or has lost its supervisor. It
+/// does not reconnect, since that would allocate.
 fn await_turn(link: &Link, deadline: Instant) -> Option<Duration> {
     while Instant::now() < deadline && link::session().and(AGENT.link.get()).is_some() {
         match link.receive(IDLE_POLL.min(deadline - Instant::now())).ok()? {

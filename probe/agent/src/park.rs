@@ -15,14 +15,14 @@ use crate::threads;
 const MAX_THREADS: usize = 8192;
 /// A thread that is still asleep after this long has the signal blocked.
 const SLEEPER_PATIENCE: Duration = Duration::from_millis(2);
-/// One that is running may only be waiting for a CPU.
+/// A running thread gets longer to answer the signal, since it may only be waiting for a CPU.
 const RUNNER_PATIENCE: Duration = Duration::from_millis(100);
 const DEPARTURE_PATIENCE: Duration = Duration::from_millis(5);
 
 /// Counts parkings and releases, and is odd during a parking.
 static ROUND: AtomicU32 = AtomicU32::new(0);
 static WAITING: AtomicUsize = AtomicUsize::new(0);
-/// One for each thread that has answered the signal, as `arrival` writes it.
+/// An entry for each thread that has answered the signal, in the encoding of `arrival`.
 static ARRIVALS: [AtomicU64; MAX_THREADS] = [const { AtomicU64::new(0) }; MAX_THREADS];
 static ARRIVAL_COUNT: AtomicUsize = AtomicUsize::new(0);
 static NOTE_CONTEXTS: AtomicBool = AtomicBool::new(false);
@@ -66,7 +66,8 @@ pub extern "C" fn wait_until_released(_: c_int) {
     Errno::set_raw(errno);
 }
 
-/// What is left unparked. Two equal censuses at rest show that no thread ran between them.
+/// A count of the threads that are not parked. Two equal censuses at rest show that no thread ran
+/// between them.
 #[derive(Default, PartialEq, Eq)]
 pub struct Census {
     unparked: usize,
@@ -128,7 +129,8 @@ impl Parking {
         }
         meanwhile();
         start_round();
-        // From memory, since listing the threads again would take far longer than the release.
+        // Signal the threads that are already known, since listing them again would take far longer
+        // than the release.
         for &thread in &self.signalled[..self.count] {
             signal::send_to_thread(thread, park_signal());
         }

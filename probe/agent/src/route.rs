@@ -19,7 +19,8 @@ use crate::state::AGENT;
 use crate::sys::{descriptor, environment, signal};
 
 const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
-/// For a supervisor that says nothing at all. One that waits for admission says so, and has a timeout.
+/// How long to wait for a supervisor that says nothing at all. A supervisor that waits for
+/// admission says so, and has its own timeout.
 const PATIENCE: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -35,7 +36,8 @@ static IS_QUEUED: AtomicBool = AtomicBool::new(false);
 static REDIRECTION: OnceLock<Option<OsString>> = OnceLock::new();
 /// The variables that hold the process to its tenant's share.
 static LIMITS: OnceLock<Vec<(String, String)>> = OnceLock::new();
-/// Set once the process no longer waits, whether or not it got an answer, to its memory limit then.
+/// Set once the process has stopped waiting, with or without an answer. The value is its memory
+/// limit at that moment.
 static ROUTING_FINISHED: OnceLock<Option<String>> = OnceLock::new();
 
 /// Waits for the supervisor's answer, and sets the pipe variable as that says.

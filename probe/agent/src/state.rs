@@ -24,9 +24,10 @@ pub static AGENT: Agent = Agent {
 
 pub struct Agent {
     pub pid: AtomicU32,
-    /// The ids of the agent's own two.
+    /// The ids of the agent's own two threads.
     pub threads: [AtomicI32; 2],
-    /// From then on the driver may be torn down under the watch thread, which must stay out of it.
+    /// Once `exit` has begun, the driver may be torn down at any time, so the watch thread must
+    /// stay out of it.
     pub is_exiting: AtomicBool,
 
     // The watch thread writes these.
@@ -40,14 +41,14 @@ pub struct Agent {
     pub session: AtomicU32,
     /// There is no supervisor, or there is none any more.
     pub is_alone: AtomicBool,
-    /// From the welcome.
+    /// This and `timing` come from the supervisor's `Order::Welcome`.
     pub settled_pipe_directory: OnceLock<OsString>,
     pub timing: OnceLock<Timing>,
 }
 
 impl Agent {
-    /// A child has the agent's memory and handlers, but none of its threads. The pid tells, since
-    /// a raw `clone` runs no fork handler.
+    /// Whether this is a forked child, which has the agent's memory and handlers but none of its
+    /// threads. The pid is compared because a raw `clone` runs no fork handler.
     pub fn is_in_child(&self) -> bool {
         std::process::id() != self.pid.load(SeqCst)
     }

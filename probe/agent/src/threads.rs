@@ -15,7 +15,8 @@ use crate::sys::directory;
 /// The driver runs one thread of this name for each context.
 const CONTEXT_THREAD: &[u8] = b"cuda-EvtHandlr";
 
-/// The driver's other threads have this and a number, apart from the one that runs host callbacks.
+/// The driver's other threads are named with this prefix and a number, apart from the one that runs
+/// host callbacks.
 const DRIVER_PREFIX: &[u8] = b"cuda0";
 
 pub struct Thread {
@@ -48,7 +49,8 @@ pub fn for_each(mut visit: impl FnMut(Thread)) -> Result<(), Obstacle> {
     if listed.is_err() || unreadable { Err(Obstacle::ThreadsUnlisted) } else { Ok(()) }
 }
 
-/// Too many, if a thread of the program's own has that name. Only a parking tells those apart.
+/// Counts contexts by their threads' name. The count is too high if the program gives that name to
+/// a thread of its own, which only a parking can detect.
 pub fn count_contexts() -> Result<usize, Obstacle> {
     let mut contexts = 0;
     for_each(|thread| contexts += usize::from(thread.has_context_name)).map(|()| contexts)
@@ -61,7 +63,8 @@ fn read_status(directory: BorrowedFd<'_>, number: i32, buffer: &mut [u8]) -> nix
     read(openat(directory, path, OFlag::O_CLOEXEC, Mode::empty())?, buffer)
 }
 
-/// `None` for a thread that has ended. One that is not shown to be still counts as running.
+/// `None` for a thread that has ended. A thread counts as running unless its status shows that it
+/// is not.
 fn parse(status: &[u8], listed_as: i32) -> Option<Thread> {
     let field = |name: &[u8]| {
         status

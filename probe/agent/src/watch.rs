@@ -33,7 +33,8 @@ struct Watch {
 
 pub fn run(driver: Driver) {
     let memory_limit = route::wait_until_finished();
-    // Returns with the workload's own call, when the UVM descriptors are open and no context exists.
+    // This returns when the workload's own `cuInit` does. The UVM descriptors are then open, and no
+    // context exists yet.
     let _ = driver.init();
     let mut watch = Watch {
         driver,
@@ -85,18 +86,19 @@ impl Watch {
             return;
         }
         self.publish();
-        let contexts = self.look();
+        let contexts = self.check_contexts();
         self.publish();
         idleness::answer_if_asked(contexts.iter().map(|(_, context)| context));
 
-        // The look may have waited for a lock until a drain began, which a beat would only delay.
+        // `check_contexts` may have waited for a lock until a drain began, and a beat would only
+        // delay that drain.
         let may_beat = self.state.fault.is_none() && !is_leaving();
         let Some(interval) = link::timing().heartbeat.filter(|_| may_beat) else { return };
         for (index, context) in contexts {
             match self.gpus[index].heartbeat.tick(&context, interval) {
                 Ok(Some(latency)) => drop(link::send(&Report::Beat { latency })),
                 Ok(None) => {}
-                Err(error) if self.absorb(&error) || self.has_told_of_no_beat => {}
+                Err(error) if self.record_fault(&error) || self.has_told_of_no_beat => {}
                 Err(error) => {
                     self.has_told_of_no_beat =
                         link::send(&Report::Limitation(format!("no heartbeat: {error}")));
@@ -106,19 +108,22 @@ impl Watch {
         self.publish();
     }
 
-    /// The primary contexts in use, each with its index in `gpus`.
-    fn look(&mut self) -> Vec<(usize, Context)> {
+    /// Checks the primary contexts in use for sticky errors, and returns the healthy ones with
+    /// their indices in `gpus`.
+    fn check_contexts(&mut self) -> Vec<(usize, Context)> {
         let mut contexts = Vec::new();
         for index in 0..self.gpus.len() {
             let found = self.gpus[index].device.existing_context();
             barrier::count_call();
             let heartbeat = &self.gpus[index].heartbeat;
             let checked = found.and_then(|found| {
-                found.map(|context| heartbeat.look(&context).map(|()| context)).transpose()
+                found
+                    .map(|context| heartbeat.check_for_fault(&context).map(|()| context))
+                    .transpose()
             });
             match checked {
                 Ok(context) => contexts.extend(context.map(|context| (index, context))),
-                Err(error) => drop(self.absorb(&error)),
+                Err(error) => drop(self.record_fault(&error)),
             }
         }
         if !contexts.is_empty() && !std::mem::replace(&mut self.has_seen_a_context, true) {
@@ -131,8 +136,9 @@ impl Watch {
         contexts
     }
 
-    /// Notes a fault. True if the error means that the context has no work left to wait for.
-    fn absorb(&mut self, error: &Error) -> bool {
+    /// Records the error if it is a fault. True if the error means that the context has no work
+    /// left to wait for.
+    fn record_fault(&mut self, error: &Error) -> bool {
         let Some(code) = error.code() else { return false };
         if code.is_fatal() {
             self.state.fault.get_or_insert(code);
@@ -142,19 +148,19 @@ impl Watch {
     }
 
     fn serve(&mut self, ticket: Ticket) {
-        let covered = if self.attach() { self.outlast_contexts(ticket) } else { Ok(0) };
+        let covered = if self.attach() { self.await_contexts(ticket) } else { Ok(0) };
         // A fault must reach the supervisor before the process leaves.
         self.publish();
         // A poisoned context has no work, and may be among those that we could not count.
         ticket.answer(if self.state.fault.is_some() { Ok(u32::MAX as usize) } else { covered });
     }
 
-    fn outlast_contexts(&mut self, ticket: Ticket) -> Result<usize> {
+    fn await_contexts(&mut self, ticket: Ticket) -> Result<usize> {
         let mut contexts = Vec::new();
         for index in 0..self.gpus.len() {
             match self.gpus[index].device.existing_context() {
                 Ok(context) => contexts.extend(context),
-                Err(error) if self.absorb(&error) => {}
+                Err(error) if self.record_fault(&error) => {}
                 Err(error) => return Err(error),
             }
             barrier::count_call();
@@ -169,9 +175,9 @@ impl Watch {
         }
         let mut covered = 0;
         for context in &contexts {
-            match ticket.outlast(context) {
+            match ticket.await_work(context) {
                 Ok(()) => covered += 1,
-                Err(error) if self.absorb(&error) => {}
+                Err(error) if self.record_fault(&error) => {}
                 Err(error) => return Err(error),
             }
         }

@@ -8,17 +8,17 @@ use super::flags::{Flag, Kind, kind, usual_name};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Run {
-    /// It is `docker create`.
+    /// The command is `docker create`, and not `docker run`.
     pub only_creates: bool,
     pub flags: Vec<Flag>,
-    /// Every word of it, where `--entrypoint` has room for only the first.
+    /// The whole entrypoint, although `--entrypoint` has room for only its first word.
     pub entrypoint: Vec<String>,
     pub image: String,
     pub command: Vec<String>,
 }
 
 impl Run {
-    /// `None` if it asks for help.
+    /// `None` if the arguments ask for help.
     pub fn parse(arguments: &[String]) -> Result<Option<Self>, Error> {
         let mut run = Self::default();
         let mut words = arguments.iter();
@@ -101,7 +101,7 @@ impl Run {
         self.flags.iter().filter(move |flag| flag.name == name)
     }
 
-    /// The one that counts, of an option that has a single value.
+    /// The last use of an option, which is the one that counts if the option takes a single value.
     pub fn last(&self, name: &str) -> Option<&Flag> {
         self.all(name).last()
     }

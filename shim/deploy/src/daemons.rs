@@ -54,7 +54,8 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// By UUID where possible, so that the container's GPUs are surely its daemon's.
+    /// The GPUs as NVIDIA's toolkit should be given them: by UUID where possible, so that they are
+    /// surely the daemon's.
     pub fn for_toolkit(&self) -> String {
         if self.is_lone_jetson { "0".into() } else { self.uuids.join(",") }
     }
@@ -65,7 +66,8 @@ impl Choice {
     }
 }
 
-/// There is at least one, and just one if GPUs are named.
+/// The choices that satisfy the request. There is at least one, and just one if GPUs are named by
+/// index or UUID.
 pub fn candidates(directory: &Path, wanted: &Wanted) -> Result<Vec<Choice>, Error> {
     let served = match (served(directory), &wanted.names[..]) {
         // A whole UUID needs no look-up, so a file can be written for another host.

@@ -1,4 +1,5 @@
-//! The settings of this host's Docker engine. It is not asked, since it may be waiting for us.
+//! The settings of this host's Docker engine, from its command line and its file. The engine is not
+//! asked, since it may be waiting for us.
 
 use std::fs;
 use std::path::PathBuf;
@@ -9,7 +10,7 @@ const PID_FILE: &str = "/run/docker.pid";
 const USUAL_CONFIG_FILE: &str = "/etc/docker/daemon.json";
 
 pub struct Dockerd {
-    /// Empty if it is not running.
+    /// dockerd's command line, which is empty if it is not running.
     arguments: Vec<String>,
 }
 
@@ -39,7 +40,7 @@ impl Dockerd {
         self.setting("default-stop-timeout")?.parse().ok()
     }
 
-    /// From its options, or else from its file.
+    /// A setting from dockerd's options, or else from its configuration file.
     pub fn setting(&self, name: &str) -> Option<String> {
         self.option(name).map(Into::into).or_else(|| {
             let text = fs::read_to_string(self.config_file()).ok()?;

@@ -48,7 +48,7 @@ impl Environment {
         Self(pairs.map(|(name, value)| (name.into(), value.into())).collect())
     }
 
-    /// Whether it says, in one of the usual ways, that CUDA is to see no GPU.
+    /// Whether `CUDA_VISIBLE_DEVICES` says, in one of the usual ways, that CUDA is to see no GPU.
     pub fn hides_gpus(&self) -> bool {
         let value = self.0.get(CUDA_DEVICES).map(|value| value.trim().to_lowercase());
         value.is_some_and(|value| value.starts_with('-') || ["", "none"].contains(&value.as_str()))

@@ -13,7 +13,8 @@ pub struct Placement {
     pub variables: Vec<&'static str>,
 }
 
-/// `variables` are to be set to 1.
+/// Finds the shim's place in the command. The caller must set each of the returned `variables` to
+/// 1.
 pub fn place(words: &[String], environment: &Environment) -> Placement {
     let is_init = words.first().is_some_and(|program| program == "/init");
     if !(is_init && environment.has_any("S6_")) {

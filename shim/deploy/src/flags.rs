@@ -84,7 +84,7 @@ pub fn kind(name: &str) -> Option<Kind> {
     tables.into_iter().find_map(|(names, kind)| look_up(names, name).and(Some(kind)))
 }
 
-/// A printed file will be read in some other directory than this one.
+/// Paths are made absolute because a printed file will be used from some other directory.
 pub fn absolute(path: &str) -> String {
     std::path::absolute(path).map_or(path.into(), |path| path.to_string_lossy().into())
 }
@@ -94,7 +94,8 @@ pub fn usual_name(name: &str) -> Option<&'static str> {
     look_up(OTHER_NAMES, name)
 }
 
-/// In a table of words that are `NAME=MEANING`, or a `NAME` that means itself.
+/// Looks `name` up in a table of words, each of which is `NAME=MEANING`, or a `NAME` that means
+/// itself.
 pub fn look_up<'a>(table: &'a str, name: &str) -> Option<&'a str> {
     let mut entries = table.split(' ').map(|word| word.split_once('=').unwrap_or((word, word)));
     entries.find_map(|(known, meaning)| (known == name).then_some(meaning))

@@ -28,7 +28,8 @@ pub enum Access {
 #[derive(Default)]
 pub struct Request {
     pub(crate) wanted: Wanted,
-    /// The names are those of `CUDA_VISIBLE_DEVICES`, which will count differently inside.
+    /// The names come from `CUDA_VISIBLE_DEVICES`, whose indices will mean other GPUs inside the
+    /// container.
     is_by_cuda: bool,
     access: Option<Access>,
     /// What else `--gpus` said, such as capabilities.
@@ -82,7 +83,8 @@ impl Request {
 
     /// Keeps the container to these GPUs, which are behind its own pipe directory.
     pub(crate) fn narrow(&mut self, uuids: &[String], directory: &Path) -> Result<(), Error> {
-        // A script that was written for MPS already counts as its daemon does.
+        // In a script that was written for MPS, `CUDA_VISIBLE_DEVICES` already counts the daemon's
+        // GPUs and not the host's.
         if mem::take(&mut self.is_by_cuda) || self.wanted.names.is_empty() {
             self.wanted.names = uuids.into();
         }

@@ -94,7 +94,7 @@ pub enum Error {
     Untranslatable { flag: Flag, target: &'static str, remedy: &'static str },
 }
 
-/// Standard output is the container's, or the printed file's.
+/// Writes to standard error, since standard output belongs to the container or to the printed file.
 fn note(text: impl Display) {
     let _ = io::stderr().write_all(format!("mps-shim: {text}\n").as_bytes());
 }

@@ -11,7 +11,8 @@ pub fn node_number(path: &str) -> Option<u32> {
     path.strip_prefix("/dev/nvidia")?.parse().ok()
 }
 
-/// By UUID, for the GPUs in a daemon's directory. A MIG instance has its card's.
+/// The node number of each GPU in a daemon's directory, by UUID. A MIG instance has the number of
+/// its card.
 pub fn node_numbers(directory: &Path) -> BTreeMap<String, u32> {
     let cards = cards();
     let aliased = fs::read_dir(directory).into_iter().flatten().flatten().filter_map(|alias| {
@@ -22,7 +23,8 @@ pub fn node_numbers(directory: &Path) -> BTreeMap<String, u32> {
     aliased.chain(cards.iter().cloned()).collect()
 }
 
-/// What the driver says of each card, in the order of their indices, which is that of their addresses.
+/// The UUID and node number of each card, in index order, which is the order of their PCI
+/// addresses.
 fn cards() -> Vec<(String, u32)> {
     let entries = fs::read_dir("/proc/driver/nvidia/gpus").into_iter().flatten().flatten();
     let by_address = entries.filter_map(|gpu| {

@@ -1,4 +1,5 @@
-//! A pipe directory that the arguments bring, as a script does that was written for plain MPS.
+//! Handles a pipe directory that the user's own arguments name, as those of a script written for
+//! plain MPS do.
 
 use std::path::{Path, PathBuf};
 
@@ -10,14 +11,15 @@ use crate::environment::{Environment, PIPE_VARIABLE};
 use crate::{Error, Run};
 
 pub enum OwnPipes {
-    /// It is the directory of these GPUs under `mps-shim daemon`.
+    /// The directory is the one in which `mps-shim daemon` serves these GPUs.
     Served(Vec<String>),
-    /// Some other control daemon's, whose GPUs are not known.
+    /// The directory belongs to some other control daemon, whose GPUs are not known.
     Foreign,
 }
 
 impl OwnPipes {
-    /// If the arguments only name the directory, this mounts it read-only. Their own mount stays as it is.
+    /// Finds the pipe directory that the arguments name. If they do not mount it, this adds a
+    /// read-only mount.
     pub fn find(
         run: &mut Run,
         environment: &Environment,
@@ -41,7 +43,7 @@ impl OwnPipes {
             .map(|(uuid, _)| uuid)
             .collect();
         if uuids.is_empty() && !is_listening(&on_host) {
-            // One from an --env-file is overridden.
+            // Only a value given with --env is an error. A value from an --env-file is overridden.
             let is_typed = run.all("env").any(|flag| flag.pair().0 == PIPE_VARIABLE);
             return if is_typed { Err(Error::NoDaemonsPipes(on_host)) } else { Ok(None) };
         }

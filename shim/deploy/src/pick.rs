@@ -29,7 +29,7 @@ pub async fn pick(
     let daemon = Daemon::at(directory.into());
     let gpus = |choice: &Choice| choice.uuids.iter().cloned().map(Gpu).collect();
     let sets = choices.iter().map(gpus).collect();
-    // The daemon of an earlier release may know only the first.
+    // The daemon of an earlier release may know only `Request::Pick`.
     let request =
         if share == Share::default() { Request::Pick(sets) } else { Request::PickFor(sets, share) };
     let choice = match daemon.ask(&request).await {
@@ -38,7 +38,7 @@ pub async fn pick(
         Err(refusal) if refusal.exit == Exit::WrongSettings => {
             fastrand::choice(listed_as_open(&daemon, choices).await?)
         }
-        // Its servers may have outlived it.
+        // The daemon does not answer, but its servers may have outlived it.
         Err(_) => fastrand::choice(left_open(choices)?),
     };
     let choice = choice.ok_or_else(|| Error::Empty(directory.into()))?;
@@ -47,7 +47,8 @@ pub async fn pick(
     Ok(choice)
 }
 
-/// For the daemon of an earlier release, which gives no leases.
+/// The choices whose GPUs the daemon lists as open. This is for a daemon of an earlier release,
+/// which gives no leases.
 async fn listed_as_open(daemon: &Daemon, mut choices: Vec<Choice>) -> Result<Vec<Choice>, Error> {
     let cards = daemon.list().await.map(|listing| listing.gpus).unwrap_or_default();
     let open = cards.iter().filter(|card| ["ready", "busy"].contains(&card.state.as_str()));
@@ -59,7 +60,7 @@ async fn listed_as_open(daemon: &Daemon, mut choices: Vec<Choice>) -> Result<Vec
     Ok(choices)
 }
 
-/// Those where the last daemon left a server, and no cordon.
+/// The choices for which the last daemon left a running server and no cordon.
 fn left_open(mut choices: Vec<Choice>) -> Result<Vec<Choice>, Error> {
     let mut cordons = BTreeSet::new();
     choices.retain(|choice| {

@@ -9,7 +9,7 @@ use super::environment::Environment;
 use super::{Image, Run};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
-/// The most that the shim takes.
+/// The longest stop timeout that the shim accepts.
 pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How long before Docker's SIGKILL the shim sends its own.
 pub const MARGIN: Duration = Duration::from_secs(1);

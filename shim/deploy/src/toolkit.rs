@@ -39,7 +39,8 @@ impl Toolkit {
         keys.iter().try_fold(self.0.get(RUNTIME)?, |item, key| item.get(key))?.as_str()
     }
 
-    /// In its other modes, a container gets CUDA whatever `NVIDIA_DRIVER_CAPABILITIES` says.
+    /// Whether the toolkit is in legacy mode. In its other modes, a container gets CUDA whatever
+    /// `NVIDIA_DRIVER_CAPABILITIES` says.
     pub fn obeys_capabilities(&self) -> bool {
         self.setting(&["mode"]) == Some("legacy")
     }

@@ -9,7 +9,8 @@ pub fn is_cdi_gpu(name: &str) -> bool {
     name.contains(CDI_PREFIX)
 }
 
-/// Without a CDI kind, or the `gpu` or `mig` that some CDI files put before an index.
+/// The name without its CDI kind, and without the `gpu` or `mig` that some CDI files put before an
+/// index.
 fn plain_name(name: &str) -> &str {
     let name = name.split_once(CDI_PREFIX).map_or(name, |(_, name)| name).trim();
     let index = name.strip_prefix("gpu").or(name.strip_prefix("mig"));
@@ -36,7 +37,8 @@ impl Wanted {
         }
     }
 
-    /// Takes names from the first of these that has any. True if that is `CUDA_VISIBLE_DEVICES`.
+    /// Fills in missing names from the toolkit's variable, `CUDA_VISIBLE_DEVICES` or the device
+    /// nodes, in that order. True if they came from `CUDA_VISIBLE_DEVICES`.
     pub fn fill(
         &mut self,
         by_toolkit: Option<&str>,
@@ -46,7 +48,8 @@ impl Wanted {
         if self.names.is_empty() {
             self.add(by_toolkit.unwrap_or_default());
         }
-        // That variable counts the GPUs that the container has, so only of "all" is it the host's.
+        // `CUDA_VISIBLE_DEVICES` counts the container's GPUs, so its indices are the host's only if
+        // the container asks for all of them.
         let by_cuda = environment.get(CUDA_DEVICES).filter(|_| !environment.hides_gpus());
         let by_cuda = by_cuda.filter(|_| self.names.is_empty() && self.count.is_none());
         match (by_cuda, nodes) {

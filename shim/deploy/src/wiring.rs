@@ -12,7 +12,7 @@ use super::own_pipes::{OwnPipes, mounts};
 use super::print::Format;
 use super::{Error, Image, Run, daemons, fields, first_process, host_shm, note, pick, stopping};
 
-/// The engine refuses these beside `--ipc host`.
+/// The engine refuses these sysctls together with `--ipc host`.
 const IPC_SYSCTLS: [&str; 4] = ["kernel.shm", "kernel.msg", "kernel.sem", "fs.mqueue."];
 
 #[derive(clap::Args)]
@@ -53,7 +53,7 @@ impl Wiring {
         ] {
             value.iter().for_each(|value| run.set_variable(variable, value));
         }
-        // A mistake is told before a pull.
+        // Report a wrong share before the image is pulled.
         Environment::of(run, &Image::default())?.share()?;
         let image = match (&self.shim_image, format) {
             (None, _) => self.attach_gpu(run).await?,
@@ -100,8 +100,9 @@ impl Wiring {
         let choice = pick::pick(directory, &request.wanted, share, choices).await?;
         request.grant(run, &choice, self.gpu_access)?;
         if own_pipes.is_none() {
-            // Unlike --mount, this lets a container start at boot and wait for a daemon that is later.
-            // Read-only, so that the tenant cannot replace the sockets that its neighbours use.
+            // Unlike --mount, --volume lets a container start at boot and wait for a daemon that
+            // starts later. Read-only, so that the tenant cannot replace the sockets that its
+            // neighbours use.
             let on_host = mountable(&choice.pipe_directory)?;
             run.add("volume", format!("{on_host}:{PIPE_DIRECTORY}:ro"));
             run.set_variable(PIPE_VARIABLE, PIPE_DIRECTORY);
@@ -123,7 +124,8 @@ impl Wiring {
     }
 }
 
-/// By `--ipc host` where the other options allow it, and otherwise by a mount.
+/// Gives the container the host's `/dev/shm` if it is wanted: by `--ipc host` where the other
+/// options allow it, and otherwise by a mount.
 fn add_host_shm(run: &mut Run, image: &Image) -> Result<(), Error> {
     let is_ipc =
         |name: &str| IPC_SYSCTLS.iter().any(|start| name.replace('/', ".").starts_with(start));

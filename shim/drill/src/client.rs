@@ -23,7 +23,8 @@ pub const READY: &str = "ready";
 pub const READY_WITH_AGENT: &str = "ready, with an agent";
 pub const WORKING: &str = "working";
 const POLL: Duration = Duration::from_millis(2);
-/// For an agent to load its heartbeat. Later, that would stop our launches until the queue ran dry.
+/// Time for an agent to load its heartbeat kernel. A later load would stop our launches until the
+/// queue ran dry.
 const AGENTS_START: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy, strum::EnumString, strum::Display)]
@@ -35,7 +36,7 @@ pub enum Order {
     ExitAtOnce,
     Segfault,
     Abort,
-    /// In good order.
+    /// Wait for the queued work, and then exit.
     Leave,
 }
 
@@ -55,7 +56,8 @@ pub fn neighbour() -> Outcome {
     }
 }
 
-/// Given a witness's directory and a name, it launches nothing until that witness holds it.
+/// Runs a victim. Given a witness's directory and a name, the victim launches nothing until that
+/// witness holds its memory.
 pub fn victim(load: Load, forks: bool, witness: Option<(&Path, String)>) -> Outcome {
     let (sender, orders) = listen(load.queue);
     let (worker, word) = match witness {
@@ -118,7 +120,8 @@ fn keep_queue_full(worker: &Worker, word: usize, load: Load, orders: &Receiver<O
     }
 }
 
-/// Once the input ends, a process that hangs is ended long after its work must have.
+/// Reads orders from standard input. Once the input ends, a process that hangs is made to exit, but
+/// only long after its work must have finished.
 fn listen(queue: Duration) -> (Sender<Order>, Receiver<Order>) {
     let (sender, orders) = mpsc::channel();
     let input = sender.clone();

@@ -18,7 +18,7 @@ pub struct Health {
     pub new_xids: Vec<String>,
     /// Why the kernel log could not be read.
     pub kernel_log_unread: Option<String>,
-    /// As `nvidia-smi` last gave it. Drivers before 570 have none.
+    /// The GPU's recovery action, as `nvidia-smi` last gave it. Drivers before 570 have none.
     pub recovery_action: Option<String>,
     #[serde(skip)]
     known_xids: HashSet<String>,

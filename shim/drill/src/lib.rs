@@ -36,7 +36,7 @@ pub use report::{Report, Verdict};
 pub use way::Way;
 
 const NEIGHBOURS: usize = 2;
-/// For any one step of another process's, on a loaded machine.
+/// The time allowed for any one step of another process, on a loaded machine.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]

@@ -9,7 +9,8 @@ pub const LONGEST_QUEUE: Duration = Duration::from_secs(10);
 pub const LONGEST_QUEUE_TO_KILL: Duration = Duration::from_millis(1500);
 const USUAL_QUEUE: Duration = Duration::from_millis(200);
 const USUAL_KERNELS: u32 = 40;
-/// Each comes with an event, and the driver lets a process queue only about a thousand commands.
+/// Each kernel comes with an event, and the driver lets a process queue only about a thousand
+/// commands.
 const MOST_KERNELS: u32 = 400;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

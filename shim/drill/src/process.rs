@@ -42,7 +42,7 @@ pub fn command(wrappers: Vec<OsString>, role: &str, pipes: &Path) -> io::Result<
 }
 
 impl Process {
-    /// In a process group of its own, which Ctrl-C does not reach.
+    /// Starts the process in a process group of its own, which Ctrl-C does not reach.
     pub fn start(role: &'static str, command: &mut Command) -> io::Result<Self> {
         let log = tempfile::tempfile()?;
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?);
@@ -52,7 +52,8 @@ impl Process {
         Ok(Self { role, outermost, input, output: BufReader::new(output).lines(), log })
     }
 
-    /// Its input then ends only when all the processes started after this have gone too.
+    /// Lets later children inherit this process's input pipe, so that its input ends only when they
+    /// have all gone too.
     pub fn share_input(&self) -> io::Result<()> {
         Ok(fcntl(self.input.as_fd(), FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?)
     }
@@ -91,7 +92,7 @@ impl Process {
         self.gone(PATIENCE).await
     }
 
-    /// What it and its shim wrote on standard error.
+    /// What the process and its shim wrote on standard error.
     pub fn log(&mut self) -> String {
         let mut text = String::new();
         let _ = self.log.rewind().and_then(|()| self.log.read_to_string(&mut text));

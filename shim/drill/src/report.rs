@@ -8,10 +8,10 @@ use crate::{Health, Method, NEIGHBOURS, Plan, Way};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    /// The control was exposed or did harm, and no departure under the shim was or did.
+    /// Departures without the shim were exposed or hurt a neighbour, and none with the shim did.
     Protected,
     Unprotected,
-    /// The control showed nothing to protect from.
+    /// Even the departures without the shim were safe, so there was nothing to protect from.
     Inconclusive,
     /// The drill failed or was interrupted before its end.
     Incomplete,
@@ -20,14 +20,14 @@ pub enum Verdict {
 
 pub struct Departure {
     pub hurt: bool,
-    /// Seconds from the blow until the victim and its shim had gone.
+    /// Seconds from the signal or order that ended the victim until it and its shim had gone.
     pub took: f64,
     pub timeline: Option<Timeline>,
     /// What the victim and its shim wrote.
     pub log: String,
 }
 
-/// What the witness saw, in seconds from the blow.
+/// What the witness saw, in seconds from the signal or order that ended the victim.
 #[derive(Clone, Copy)]
 pub struct Timeline {
     pub work_ended: f64,
@@ -63,7 +63,8 @@ pub(crate) struct Row {
 pub(crate) struct Tally {
     pub departures: usize,
     pub hurt: usize,
-    /// Only the witness can tell.
+    /// How many departures would have lost their memory while their work still ran. Only the
+    /// witness can tell.
     exposed: Option<usize>,
     least_margin_seconds: Option<f64>,
     pub median_seconds: Option<f64>,
@@ -164,7 +165,7 @@ impl Report {
         self.verdict = Verdict::of(without, with);
     }
 
-    /// Without the shim, and with it.
+    /// The sums over all ways: first without the shim, then with it.
     pub(crate) fn totals(&self, count: fn(&Tally) -> usize) -> [usize; 2] {
         let add = |[without, with]: [usize; 2], row: &Row| {
             [without + count(&row.without_shim), with + count(&row.with_shim)]

@@ -26,10 +26,10 @@ const POLL: Duration = Duration::from_millis(10);
 pub struct Session<'a> {
     plan: &'a Plan,
     neighbours: Vec<Process>,
-    /// Attached and idle.
+    /// The next trial's victim, which is already attached and idle.
     next_victim: Option<Victim>,
     control: Control,
-    /// It owns the control daemon and the directory, under either method.
+    /// The witness owns the control daemon and the directory, under either method.
     witness: Process,
 }
 
@@ -70,10 +70,10 @@ impl<'a> Session<'a> {
         if !victim.process.works(PATIENCE).await {
             return Err(victim.process.failed("fill its queue"));
         }
-        // The blow may fall at any point in a kernel.
+        // The victim should be ended at a random point in a kernel.
         sleep(plan.load.kernel.mul_f64(fastrand::f64())).await;
         if !self.witness.is_running() {
-            return Err(self.witness.failed("last"));
+            return Err(self.witness.failed("keep running"));
         }
         let struck = now();
         victim.strike(&target).await?;

@@ -14,7 +14,7 @@ pub const BAD: Style = Style::new().fg_color(Some(Color::Ansi(AnsiColor::Red)));
 
 const LABEL: usize = 20;
 const SIDE: usize = 9;
-/// After the blow's own column.
+/// The width of a timeline, after the column that marks the signal or order that ended the victim.
 const CELLS: usize = 40;
 
 #[derive(Clone, Copy)]
@@ -121,7 +121,8 @@ fn side(tally: &Tally, span: f64, painter: Painter) -> String {
     bar + &painter.paint(style, format!("{count:>15}{margin:>14}"))
 }
 
-/// However close the two moments are, the picture keeps their order.
+/// Lays out one timeline. The end of the work and the release keep their order, however close they
+/// are.
 fn marks(timeline: Timeline, span: f64) -> Vec<Mark> {
     let cell = |time: f64| ((time / span * CELLS as f64) as usize + 1).min(CELLS);
     let (mut work_end, mut release) = (cell(timeline.work_ended), cell(timeline.released));
@@ -140,7 +141,7 @@ fn marks(timeline: Timeline, span: f64) -> Vec<Mark> {
     (0..=CELLS).map(mark).collect()
 }
 
-/// To a length whose half is a round number too.
+/// Rounds the axis up to a length whose half is a round number too.
 fn round_up(seconds: f64) -> f64 {
     let milliseconds = ((seconds * 1e3) as u64 + 1).max(20);
     milliseconds.next_multiple_of(10_u64.pow(milliseconds.ilog10())) as f64 / 1e3

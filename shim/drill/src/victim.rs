@@ -23,12 +23,12 @@ const SPARE_HOLD: Duration = Duration::from_millis(50);
 pub struct Victim {
     pub process: Process,
     pub trial: Trial,
-    /// Its `TMPDIR`, since a shim that is killed can leave its agent's file behind.
+    /// The victim's `TMPDIR`, since a shim that is killed can leave its agent's file behind.
     _scratch: TempDir,
 }
 
 impl Victim {
-    /// Returns once it is attached and idle, and held if the method has a witness.
+    /// Returns once the victim is attached and idle, and held if the method has a witness.
     pub async fn start(trial: Trial, plan: &Plan, directory: &Path) -> Result<Self, Failure> {
         let Load { queue, kernel } = plan.load;
         let mut wrappers = if trial.way.needs_container() { process::container() } else { vec![] };
@@ -65,7 +65,7 @@ impl Victim {
         children(outermost)
             .pop()
             .map(|pid| Target::open(pid.as_raw()))
-            .ok_or_else(|| io::Error::other("the victim ended before its time"))
+            .ok_or_else(|| io::Error::other("the victim exited before the drill could end it"))
     }
 
     pub async fn strike(&mut self, target: &Target) -> io::Result<()> {

@@ -17,7 +17,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Runs no kernel.
+    /// Attaches to MPS and loads the kernel, but launches nothing.
     pub fn attach(
         memory: impl FnOnce(&Context) -> Result<DeviceMemory>,
     ) -> std::result::Result<Self, Failure> {

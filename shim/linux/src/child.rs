@@ -32,8 +32,8 @@ fn owned() -> MutexGuard<'static, BTreeMap<i32, Status>> {
     OWNED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Use this in place of `Command::spawn`, `output` and `status`. Dropping it kills the process, and
-/// leaves it to [`reap_orphans`].
+/// Use this in place of `Command::spawn`, `output` and `status`. Dropping it kills the process,
+/// which [`reap_orphans`] then reaps.
 pub struct Child {
     pub stdin: Option<ChildStdin>,
     pub stdout: Option<ChildStdout>,
@@ -84,7 +84,7 @@ impl Child {
         self.signal(Signal::SIGKILL)
     }
 
-    /// Its status, if it has ended.
+    /// The child's status, if it has ended.
     pub fn try_wait(&self) -> io::Result<Option<ExitStatus>> {
         self.collect(&mut owned())
     }
@@ -166,7 +166,8 @@ pub fn die_with_parent(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) }
 }
 
-/// A mere process group gets SIGHUP if its parent dies while a member is stopped. A session does not.
+/// Starts the child in its own session. A process group alone would get SIGHUP if its parent died
+/// while a member was stopped.
 pub fn in_new_session(command: &mut Command) -> &mut Command {
     // SAFETY: `setsid` is one system call, which allocates nothing and takes no lock.
     unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) }

@@ -15,7 +15,7 @@ pub struct Container {
     pub stop_signal: Option<String>,
     /// `None` where Docker uses its default. With a negative number it waits for ever.
     pub stop_seconds: Option<i64>,
-    /// The image's and the user's, as `NAME=value`, before the engine adds its own.
+    /// The variables of the image and of the user, as `NAME=value`, before the engine adds its own.
     pub variables: Vec<String>,
     /// What `--gpus` and the CDI names of `--device` asked for.
     pub device_requests: Vec<DeviceRequest>,
@@ -65,7 +65,7 @@ struct Config {
 }
 
 impl Container {
-    /// From the container's directory below Docker's `containers`.
+    /// Reads the container's directory, which is below Docker's `containers`.
     pub fn read(directory: &Path) -> Option<Self> {
         let container = Self::parse(&fs::read(directory.join("config.v2.json")).ok()?)?;
         let host = fs::read(directory.join("hostconfig.json")).unwrap_or_default();
@@ -78,19 +78,21 @@ impl Container {
         })
     }
 
-    /// The container with this id, in which this process runs.
+    /// Reads the container with this id, in which the process `pid` runs.
     pub fn of_process(pid: i32, id: &str) -> Option<Self> {
         let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
-        // That file may be another container's, but it is below the same directory.
+        // The mounted `hostname` file may be another container's, but it is below the same data
+        // root.
         let hostnames = mounts.split(' ').filter(|word| word.ends_with("/hostname"));
         let data_roots = hostnames.filter_map(|path| Some(path.rsplit_once("/containers/")?.0));
-        // The second is the host's file system, to a container in the host's pid namespace.
+        // `/proc/1/root` leads to the host's file system from a container in the host's pid
+        // namespace.
         let paths = |data| ["", "/proc/1/root"].map(|root| format!("{root}{data}/containers/{id}"));
         let mut directories = data_roots.chain(["/var/lib/docker"]).flat_map(paths);
         directories.find_map(|directory| Self::read(Path::new(&directory)))
     }
 
-    /// What a tenant in it is called by default.
+    /// The default name of a tenant in this container.
     pub fn service_or_name(&self) -> Option<&str> {
         self.compose_service.as_deref().or(self.name.as_deref())
     }

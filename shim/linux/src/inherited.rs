@@ -1,4 +1,5 @@
-//! The signal state, descriptors and limit on them that the shim was started with, for the workload to get.
+//! Records the signal state, standard descriptors and limit on open files that the shim was started
+//! with, so that the workload starts with the same.
 #![allow(unsafe_code)]
 
 use std::os::fd::RawFd;
@@ -17,13 +18,14 @@ struct Inherited {
 }
 
 static INHERITED: OnceLock<Inherited> = OnceLock::new();
-/// Of the signals whose actions the shim changes, those that were ignored. Bit N is for N + 1.
+/// The signals that were ignored before the shim changed their actions. Bit N is for signal N + 1.
 static IGNORED: AtomicU64 = AtomicU64::new(0);
 static SIGNALS_ARE_HELD: AtomicBool = AtomicBool::new(false);
 /// The soft and the hard limit, if the shim has raised its own.
 static DESCRIPTOR_LIMITS: OnceLock<(u64, u64)> = OnceLock::new();
 
-/// Before `main`, because Rust's runtime ignores SIGPIPE and opens closed standard descriptors.
+/// Runs before `main`, because Rust's runtime ignores SIGPIPE and opens closed standard
+/// descriptors.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = record;
@@ -48,12 +50,14 @@ pub fn remember_action(signal: i32) {
     IGNORED.fetch_or(u64::from(is_ignored) << (signal - 1), Relaxed);
 }
 
-/// PID 1 loses any signal that finds it with no handler, but one that is blocked stays pending.
+/// Blocks all signals until the handlers are ready. PID 1 loses a signal for which it has no
+/// handler, but a blocked signal stays pending.
 pub fn hold_signals() {
     SIGNALS_ARE_HELD.store(SigSet::all().thread_block().is_ok(), Relaxed);
 }
 
-/// Ends `hold_signals`, if nothing has yet, with this mask or else the inherited one.
+/// Ends the blocking that `hold_signals` began, by setting `mask` or else the inherited mask. Only
+/// the first call has an effect.
 pub fn release_signals(mask: Option<SigSet>) {
     if let (true, Some(inherited)) = (SIGNALS_ARE_HELD.swap(false, Relaxed), INHERITED.get()) {
         let _ = mask.unwrap_or(inherited.mask).thread_set_mask();
@@ -73,7 +77,7 @@ pub fn restore_in(command: &mut Command, terminal: Option<RawFd>) {
     let restore = move || {
         // SAFETY: these calls take no pointer, and the child owns every descriptor that it has.
         unsafe {
-            // While SIGTTOU is still blocked.
+            // This must happen while SIGTTOU is still blocked.
             if let Some(terminal) = terminal {
                 libc::tcsetpgrp(terminal, libc::getpid());
             }

@@ -16,13 +16,14 @@ pub struct Packet {
     /// One byte over the limit if the message was longer.
     pub bytes: Vec<u8>,
     pub descriptors: Vec<OwnedFd>,
-    /// More were sent than this process had room for.
+    /// More descriptors were sent than this process had room for.
     pub lost_descriptors: bool,
     /// Given on a socket with `SO_PASSCRED`.
     pub sender: Option<UnixCredentials>,
 }
 
-/// Not through nix, which leaks the descriptors that did arrive when others found no room.
+/// Calls `recvmsg` directly, because nix leaks the descriptors that did arrive when others found no
+/// room.
 pub fn receive(socket: &OwnedFd, limit: usize) -> io::Result<Packet> {
     let (mut bytes, mut control) = (vec![0u8; limit + 1], [0u64; CONTROL_WORDS]);
     let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };

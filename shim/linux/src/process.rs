@@ -52,7 +52,7 @@ impl Process {
         self.pidfd.as_ref().map(AsyncFd::get_ref)
     }
 
-    /// Its pid in each namespace from that of `/proc` to its own. Needs Linux 5.5.
+    /// The process's pid in each namespace, from that of `/proc` to its own. Needs Linux 5.5.
     pub fn namespace_pids(&self) -> Option<Vec<i32>> {
         fdinfo(self.pidfd()?, "NSpid:").filter(|pids| pids.iter().all(|&pid| pid >= 0))
     }
@@ -64,7 +64,7 @@ impl Process {
         }
     }
 
-    /// Whether it has ended, or is outside this pid namespace.
+    /// Whether the process has ended, or is outside this pid namespace.
     pub fn has_gone(&self) -> bool {
         match self.pidfd() {
             Some(pidfd) => self.pid == 0 || is_readable(pidfd),
@@ -94,12 +94,14 @@ impl Process {
         }
     }
 
-    /// Known from the start of its exit until it is reaped, and from Linux 6.15 afterwards too.
+    /// The status is known from the start of the exit until the process is reaped, and from Linux
+    /// 6.15 afterwards too.
     pub fn exit_status(&self) -> Option<ExitStatus> {
         self.status_once_reaped().or_else(|| self.status_in_proc()).map(ExitStatus::from_raw)
     }
 
-    /// Whether it has been reaped after a signal ended it. Needs Linux 6.15, and does not use `/proc`.
+    /// Whether the process has been reaped after a signal ended it. Needs Linux 6.15, and does not
+    /// use `/proc`.
     pub fn was_killed(&self) -> bool {
         self.status_once_reaped().is_some_and(|status| libc::WIFSIGNALED(status))
     }
@@ -123,7 +125,8 @@ impl Process {
         (is_same && field(6)? & EXITING != 0).then_some(field(49)? as i32)
     }
 
-    /// One of its descriptors. Needs the right to trace it, which Docker gives with `SYS_PTRACE` only.
+    /// Copies one of the process's descriptors. Needs the right to trace it, which Docker gives
+    /// with `SYS_PTRACE` only.
     pub fn copy_descriptor(&self, number: RawFd) -> io::Result<OwnedFd> {
         let copy = |pidfd: &OwnedFd| Ok(pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty())?);
         self.pidfd().map_or_else(|| copy(&open_pidfd(self.pid)?), copy)

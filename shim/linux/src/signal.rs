@@ -13,13 +13,14 @@ pub fn send(pid: Pid, signal: i32) -> nix::Result<()> {
     Errno::result(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
 }
 
-/// For root without `CAP_KILL`, which may signal only its own user's processes.
+/// Sends the signal as `user`. Without `CAP_KILL`, even root may signal only its own user's
+/// processes.
 pub fn send_as(user: Uid, pid: Pid, signal: i32) -> nix::Result<()> {
     let (own, dumpable, death) = (geteuid(), prctl::get_dumpable()?, prctl::get_pdeathsig()?);
     seteuid(user)?;
     let sent = send(pid, signal);
     seteuid(own)?;
-    // A change of user resets both.
+    // A change of user resets the dumpable flag and the parent-death signal.
     prctl::set_dumpable(dumpable).and(prctl::set_pdeathsig(death)).and(sent)
 }
 

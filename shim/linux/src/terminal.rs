@@ -50,7 +50,8 @@ impl Terminal {
         }
     }
 
-    /// After `fg` or `bg`.
+    /// Follows a shell's `fg` or `bg`: lends the terminal again if we have it, and continues a
+    /// suspended workload.
     pub fn continued(&mut self, group: Pid) {
         if self.is_wanted && self.is_ours() {
             self.is_lent = tcsetpgrp(&self.device, group).is_ok();

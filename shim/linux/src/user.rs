@@ -44,7 +44,8 @@ impl User {
         Ok(Self { uid, gid, has_own_groups: group.is_empty() })
     }
 
-    /// As `docker run --user` does, with the user's supplementary groups and `HOME`.
+    /// Makes the command run as this user, with its supplementary groups and `HOME`, as
+    /// `docker run --user` does.
     pub fn apply(self, command: &mut Command) {
         let entry_of = |uid| unistd::User::from_uid(uid).ok().flatten();
         let (entry, own) = (entry_of(self.uid), unistd::geteuid());
@@ -53,13 +54,14 @@ impl User {
         let groups = groups.and_then(|name| unistd::getgrouplist(&name, self.gid).ok());
         let groups = groups.unwrap_or_default();
 
-        // The runtime has set it to the shim's own, unless the image or its user chose another.
+        // The container runtime has set `HOME` for the shim's user, unless the image or the
+        // operator chose another.
         let home = env::var_os("HOME").filter(|home| !home.is_empty());
         if self.uid != own && home.is_none_or(|it| entry_of(own).is_some_and(|own| own.dir == it)) {
             command.env("HOME", entry.map_or("/".into(), |entry| entry.dir));
         }
         let change = move || {
-            // Only root may, and not in every user namespace.
+            // Only root may set the groups, and not in every user namespace.
             let _ = unistd::setgroups(&groups);
             Ok(unistd::setgid(self.gid).and_then(|()| unistd::setuid(self.uid))?)
         };

@@ -1,4 +1,4 @@
-//! One CUDA process, from its agent's first word to its departure.
+//! One CUDA process, from the connection of its agent to its departure.
 
 use std::time::{Duration, Instant};
 
@@ -22,27 +22,28 @@ pub struct Client {
     pub command: String,
     pub state: ClientState,
     pub step: Step,
-    /// How it will have left, once that is known.
+    /// The kind of departure to record for the client, once that is known.
     pub fate: Option<Departure>,
-    /// It was killed, or is otherwise known not to have waited for its work.
+    /// The client was killed, or is otherwise known not to have waited for its GPU work.
     pub left_work: bool,
     pub last_beat: Option<Instant>,
-    /// The last beat, or the last change of its contexts.
+    /// The time of the last heartbeat, or of the last change in the client's contexts.
     pub last_progress: Instant,
     pub is_stalled: bool,
-    /// When it was first told of a stop.
+    /// When the client was first told of a stop.
     pub asked_at: Option<Instant>,
     pub unlinked_at: Option<Instant>,
     pub poisoned_at: Option<Instant>,
-    /// When it was chosen to go, so that its tenant comes within its budget.
+    /// When the client was chosen to be ended, to bring its tenant within its memory budget.
     pub evicted_at: Option<Instant>,
-    /// It has caught a signal that would have killed it, and is to die of that.
+    /// The agent has caught a fatal signal, of which the client will die after its drain.
     pub is_signalled: bool,
-    /// Since when its drain or its exit has seen work running.
+    /// Since when the agent has seen GPU work running, during a drain or an exit.
     pub work_seen_since: Option<Instant>,
-    /// It has seen that work for so long that it is stuck if it ends now, by whatever hand.
+    /// That work has run for so long that the client counts as stuck if it ends now, for any
+    /// reason.
     pub has_waited_long: bool,
-    /// When it last said that it runs on with no work on the GPU.
+    /// When the agent last reported that the client, though not parked, has no work on the GPU.
     pub idle_at: Option<Instant>,
 }
 
@@ -53,7 +54,8 @@ pub enum Step {
         until: Instant,
     },
     Armed,
-    /// Frozen at `until` unless it has parked by then. One that began unasked has no such time yet.
+    /// The client is frozen at `until` unless it has parked by then. A drain that the agent began
+    /// on a signal has no such deadline yet.
     Draining {
         until: Option<Instant>,
     },
@@ -63,10 +65,10 @@ pub enum Step {
         since: Instant,
         is_frozen: bool,
     },
-    /// It is about to be frozen.
+    /// The drain has failed, so the client is about to be frozen.
     Undrainable,
     Frozen,
-    /// It was quiet, and has been told to die of its signal.
+    /// The client was quiet, and has been told to die of the signal that it caught.
     Dismissed,
     Killed,
 }
@@ -94,7 +96,7 @@ impl Client {
         }
     }
 
-    pub fn hear(&mut self, report: Report, turn: &mut Turn) {
+    pub fn apply_report(&mut self, report: Report, turn: &mut Turn) {
         let (pid, is_draining) = (self.pid, self.is_draining());
         let is_arming = matches!(self.step, Step::Arming { .. });
         match report {
@@ -156,7 +158,7 @@ impl Client {
         }
     }
 
-    /// Takes its drain a step further. One that begins now has `until` to park.
+    /// Starts or advances the client's drain. A drain with no deadline yet must park by `until`.
     pub fn drain(&mut self, id: ClientId, until: Instant, turn: &mut Turn) {
         self.asked_at.get_or_insert(turn.now);
         match self.step {
@@ -174,13 +176,13 @@ impl Client {
         }
     }
 
-    /// For a quiet client. Until it is quiet again, it counts as having launched something.
+    /// Lets a quiet client run for `length`. Until it is quiet again, it counts as having GPU work.
     pub fn give_turn(&mut self, id: ClientId, length: Duration, turn: &mut Turn) {
         (self.step, self.fate, self.work_seen_since) = (Step::Parked, None, Some(turn.now));
         turn.act(Action::Tell { client: id, order: Order::TakeTurn { length } });
     }
 
-    /// For a quiet client.
+    /// Ends a quiet client, by the signal that it caught if possible, and otherwise by SIGKILL.
     pub fn dismiss(&mut self, id: ClientId, turn: &mut Turn) {
         if self.is_signalled && matches!(self.step, Step::Quiet { is_frozen: false, .. }) {
             self.step = Step::Dismissed;
@@ -190,13 +192,13 @@ impl Client {
         }
     }
 
-    /// Nothing sees a frozen client's work, which may well end.
+    /// A frozen agent cannot report that the client's work has ended, so that work is forgotten.
     pub fn freeze(&mut self, turn: &mut Turn) {
         self.step = Step::Frozen;
         self.forget_work(turn);
     }
 
-    /// The daemon hears that it is stuck before it can die.
+    /// Reports a stuck client before killing it, so that the daemon knows before the client dies.
     pub fn kill(&mut self, turn: &mut Turn) {
         if self.work_seen_since.is_some() {
             self.declare_stuck(turn);
@@ -205,8 +207,8 @@ impl Client {
         turn.signal(self.pid, libc::SIGKILL);
     }
 
-    /// Its death has begun, or it has called `exec`. Peers that are parked may never launch what its
-    /// work waits for.
+    /// Records that the agent's socket has closed: the client is dying, or has called `exec`. Its
+    /// work may be waiting for a launch that a parked peer will never make.
     pub fn unlink(&mut self, has_parked_peer: bool, turn: &mut Turn) {
         self.unlinked_at = Some(turn.now);
         if self.has_waited_long || (has_parked_peer && self.work_seen_since.is_some()) {
@@ -228,7 +230,7 @@ impl Client {
         }
     }
 
-    /// When its wait for the GPU becomes a long one.
+    /// When the client's wait for the GPU will have lasted long enough for it to count as stuck.
     pub fn long_wait_at(&self, rules: &Rules) -> Option<Instant> {
         let is_open = !self.has_waited_long && self.is_linked() && self.step != Step::Killed;
         Some(
@@ -240,7 +242,7 @@ impl Client {
         self.fate == Some(Departure::Stuck)
     }
 
-    /// Whether its threads still run freely.
+    /// Whether the client's threads still run freely.
     pub fn runs_on(&self) -> bool {
         matches!(self.step, Step::Working | Step::Arming { .. } | Step::Armed)
     }
@@ -257,7 +259,7 @@ impl Client {
         self.state.fault.is_some()
     }
 
-    /// With several GPUs, those that have not faulted may still be running its work.
+    /// Whether the client has faulted and has no other GPU, which might still be running its work.
     pub fn is_wholly_poisoned(&self) -> bool {
         self.is_poisoned() && self.state.gpus.len() <= 1
     }
@@ -287,7 +289,7 @@ impl Client {
         Some(self.evicted_at.filter(|_| is_due)? + rules.drain_timeout)
     }
 
-    /// When `--on-fault clients` next acts on it.
+    /// When `--on-fault clients` next drains or kills this client, if it is poisoned.
     pub fn ends_at(&self, rules: &Rules) -> Option<Instant> {
         let is_due =
             rules.on_fault == OnFault::Clients && self.is_linked() && self.step != Step::Killed;

@@ -14,9 +14,9 @@ use crate::turn::Turn;
 
 #[derive(Default)]
 pub struct Clients {
-    /// Until their processes have gone, which can be after their links have closed.
+    /// A client stays here until its process has gone, which can be after its link has closed.
     pub present: BTreeMap<ClientId, Client>,
-    /// Those with no agent whose UVM descriptors the shim has.
+    /// The clients that have no agent, but whose UVM descriptors the shim has copied.
     pub agentless: BTreeMap<ClientId, Pid>,
     pub holds: BTreeMap<ClientId, Hold>,
 }

@@ -23,7 +23,7 @@ pub enum Event {
     },
     Signal(i32),
     StopCommand,
-    /// From the host's daemon, with its reason.
+    /// The host's daemon orders a stop, for this reason.
     StopDirective(String),
     /// A client has named a GPU that refuses this tenant, or that did not admit it in time.
     NotAdmitted(String),
@@ -41,7 +41,7 @@ pub enum Event {
     Scanned(Tree),
     /// Some process has opened the GPU, perhaps with no agent.
     GpuOpened,
-    /// Asks for one look for clients with no agent, where opens of the GPU cannot be watched.
+    /// Asks for one scan for clients with no agent, where opens of the GPU cannot be watched.
     SeekAgentless,
     Linked {
         client: ClientId,
@@ -64,7 +64,7 @@ pub enum Event {
         client: ClientId,
         pid: Pid,
     },
-    /// The shim has too few descriptors to cover this client.
+    /// The shim has too few file descriptors left to protect this client.
     NoRoom(Pid),
     WorkloadReady,
     WorkloadStatus(String),
@@ -88,7 +88,7 @@ pub enum Action {
     /// Close the link and the descriptors held for this client.
     Release(ClientId),
     Log(Note),
-    /// Replaces any earlier one whose time has not come.
+    /// Restarts the workload after a delay. This replaces any restart that is still pending.
     Restart {
         after: Duration,
     },
@@ -168,7 +168,7 @@ pub enum Note {
         code: Code,
     },
     KeepsGpuDown,
-    /// Under `--on-fault clients`, the last poisoned one has gone.
+    /// Under `--on-fault clients`, the last poisoned client has gone.
     Recovered,
     Stalled(Pid),
     Resumed(Pid),

@@ -10,7 +10,7 @@ use crate::tree::{Origin, Tree};
 use crate::turn::Turn;
 use crate::workload::{Main, Workload};
 
-/// Each gives the cause for a stop, if it has found one.
+/// Each of these methods returns the cause for a stop, if it has found one.
 impl Workload {
     pub fn scanned(&mut self, tree: &Tree, is_stopping: bool, turn: &mut Turn) -> Option<Cause> {
         if tree.is_partial && !std::mem::replace(&mut self.has_had_partial_scan, true) {

@@ -1,4 +1,5 @@
-//! Which processes a stop keeps stopped, so that their queues run dry, and which it continues.
+//! Decides which processes a stop freezes with SIGSTOP, so that their GPU queues run dry, and which
+//! it continues.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -20,7 +21,8 @@ impl Freezer {
         self.frozen_at.contains_key(&pid)
     }
 
-    /// `ancestors` go first: a job-control shell carries on, and may exit, when its child stops.
+    /// Stops `ancestors` first, because a job-control shell carries on, and may exit, when its
+    /// child stops.
     pub fn freeze(&mut self, client: Pid, ancestors: &[Pid], turn: &mut Turn) {
         if !self.has(client) {
             turn.note(Note::Frozen(client));
@@ -33,14 +35,16 @@ impl Freezer {
         }
     }
 
-    /// Whether one that was frozen within `patience` has yet to stop. Until then a signal kills it.
+    /// Whether a process that was sent SIGSTOP within `patience` is still running. Until it has
+    /// stopped, the stop signal would kill it.
     pub fn is_settling(&self, tree: &Tree, patience: Duration, now: Instant) -> bool {
         let runs = |pid| tree.processes.get(pid).is_some_and(|process| !process.is_stopped);
         self.frozen_at.iter().any(|(pid, &since)| now < since + patience && runs(pid))
     }
 
-    /// Continues those that somebody else has stopped, which could neither drain nor handle a
-    /// signal, and lets a frozen one die of `signal` once its queue has had the time to run dry.
+    /// Continues the processes that somebody else has stopped, which could neither drain nor handle
+    /// a signal. Also lets a frozen process die of `signal` once its queue has had the time to run
+    /// dry.
     pub fn thaw(&mut self, tree: &Tree, signal: Option<i32>, turn: &mut Turn) {
         for (&pid, process) in tree.processes.iter().filter(|(_, process)| process.is_stopped) {
             let is_due = self.frozen_at.get(&pid).is_none_or(|&since| {

@@ -20,9 +20,11 @@ impl Hold {
         (!length.is_zero()).then_some(Self { pid, since, length, had_queue })
     }
 
-    /// A workload that runs on may need the memory back, and one that has succeeded is waited for.
-    pub fn until(&self, is_pressed: bool) -> Instant {
-        let is_brief = is_pressed && !self.had_queue;
+    /// When the hold ends. `prefers_brief` shortens it if the client left no queue: a workload that
+    /// is still running may need the memory back, and one that has succeeded should not be kept
+    /// waiting.
+    pub fn until(&self, prefers_brief: bool) -> Instant {
+        let is_brief = prefers_brief && !self.had_queue;
         self.since + if is_brief { self.length.min(BRIEF_HOLD) } else { self.length }
     }
 }

@@ -28,7 +28,8 @@ pub struct Machine {
 }
 
 enum Phase {
-    /// A back-off that lasts until then, or else the gate, holds the workload back.
+    /// The workload has not started. It waits for the end of a restart's back-off, if a time is
+    /// given, and for the gate.
     Starting(Option<Instant>),
     Running(Box<Workload>),
     Stopping(Box<Stopping>),
@@ -103,7 +104,7 @@ impl Machine {
         &self.counters
     }
 
-    /// All but the shim's own pid, name and command.
+    /// The tenant's status. The caller fills in the shim's own pid, name, command and share.
     pub fn snapshot(&self, now: Instant) -> Snapshot {
         let timeline = self.stopping().map(|stopping| &stopping.timeline);
         let of_workload = self.workload().map(|workload| snapshot::of(workload, timeline, now));
@@ -145,7 +146,8 @@ fn start(event: Event, turn: &mut Turn) -> Option<Phase> {
     None
 }
 
-/// Gives the time of the restart, if there is one.
+/// Exits or schedules a restart once a stop is over. Returns the time of the restart, if there is
+/// one.
 fn conclude(
     stopped: &Stopping,
     exit: Exit,

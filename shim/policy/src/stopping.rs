@@ -19,7 +19,7 @@ use crate::workload::{Main, Workload};
 
 /// How long the stop signal waits for an agent to install its handler.
 const ARMING: Duration = Duration::from_millis(500);
-/// After the last client, a `tee` gets this long to finish by itself.
+/// After the last client has gone, a helper such as `tee` gets this long to finish by itself.
 const LINGER: Duration = Duration::from_millis(200);
 
 pub struct Stopping {
@@ -82,7 +82,8 @@ impl Stopping {
     pub fn advance(&mut self, turn: &mut Turn) -> Option<Exit> {
         let (now, Timeline { drain_at, deadline, .. }) = (turn.now, &self.timeline);
         let (is_late, is_overdue) = (now >= *drain_at, now >= *deadline);
-        // At once, lest the stop signal reach one and have it save a checkpoint.
+        // Poisoned clients get no grace here, since the stop signal might make one save a bad
+        // checkpoint.
         self.workload.end_poisoned_clients(Duration::ZERO, turn);
         let Workload { main, clients, .. } = &mut self.workload;
         let has_no_process = main.pid().is_none() && self.tree.as_ref().is_some_and(Tree::is_empty);
@@ -97,7 +98,7 @@ impl Stopping {
             return self.kill(turn);
         }
         let users = self.gpu_users(now);
-        self.freeze_defenceless(turn);
+        self.freeze_unprotected(turn);
         if let Some(tree) = &self.tree {
             self.freezer.thaw(tree, self.timeline.signal, turn);
         }
@@ -149,9 +150,10 @@ impl Stopping {
         self.last_saw_client.is_none_or(|seen| now >= seen + LINGER)
     }
 
-    /// A client with no agent and no hold would die of the stop signal with its work in flight,
-    /// whoever passes that on. In a stopped process the signal waits.
-    fn freeze_defenceless(&mut self, turn: &mut Turn) {
+    /// Freezes each client that has no agent and no hold. It would otherwise die of the stop signal
+    /// with its work in flight, whoever passes that signal on. In a stopped process the signal
+    /// stays pending.
+    fn freeze_unprotected(&mut self, turn: &mut Turn) {
         let (Some(tree), Some(signal)) = (&self.tree, self.timeline.signal) else { return };
         let held = &self.workload.clients.agentless;
         let is_held = |pid| !turn.rules.crash_hold.is_zero() && held.values().any(|&it| it == pid);
@@ -233,7 +235,8 @@ impl Stopping {
         let mut unsafe_clients = self.without_agent();
         let Workload { clients, resident_probe, .. } = &mut self.workload;
         for (_, client) in clients.linked().filter(|(_, client)| client.step != Step::Killed) {
-            // It may be the orphan of a guest, and so no longer in the tree.
+            // `KillAll` could miss this client: as the orphan of an adopted process, it is no
+            // longer in the tree.
             client.kill(turn);
             if client.departure() == Departure::Abrupt && Some(client.pid) != *resident_probe {
                 client.fate = Some(Departure::Forced);

@@ -8,12 +8,13 @@ use crate::turn::Turn;
 pub struct Timeline {
     pub cause: Cause,
     pub began: Instant,
-    /// When step 1 ends and clients are drained.
+    /// When the workload's time to leave by itself ends, and its clients are drained.
     pub drain_at: Instant,
     pub deadline: Instant,
-    /// `None` after a fault, lest a handler save a checkpoint from a poisoned GPU.
+    /// The stop signal. `None` after a fault, since a handler might save a checkpoint from a
+    /// poisoned GPU.
     pub signal: Option<i32>,
-    /// By a signal or a command, at its beginning or later.
+    /// Whether the stop was requested from outside, at its beginning or later.
     pub was_requested: bool,
 }
 
@@ -37,7 +38,7 @@ impl Timeline {
         [self.drain_at, self.deadline].into_iter().find(|&time| time > now)
     }
 
-    /// A fault, or a stop asked for during one, never makes a stop longer.
+    /// Adds a cause that arose during the stop. It can shorten the stop, but never makes it longer.
     pub fn add_cause(&mut self, cause: &Cause, turn: &Turn) {
         self.was_requested |= cause.is_request();
         if let Cause::Fault(_) = cause {

@@ -14,32 +14,35 @@ use crate::client::{Client, Step};
 use crate::event::{Action, ClientId};
 use crate::turn::Turn;
 
-/// Clients whose work ends together report it within this of each other.
+/// Clients whose work ends together report it within this time of each other.
 const SETTLING: Duration = Duration::from_millis(4);
-/// A few launches. Each further turn is twice as long, to get past a pause on the host.
+/// The first turn is long enough for a few launches. Each further turn is twice as long, to get
+/// past a pause on the host.
 const FIRST_TURN: Duration = Duration::from_micros(20);
 const LONGEST_TURN: Duration = Duration::from_millis(20);
-/// Of each so many rounds, the first few begin with a wait as long as the longest drain. Independent
-/// clients need three at most. Ranks that keep overtaking each other need many quick rounds.
+/// Rounds repeat in cycles. In the first `PATIENT_ROUNDS` of a cycle, turns begin only after a wait
+/// as long as the longest drain. Independent clients need three rounds at most, while ranks that
+/// keep overtaking each other need many quick ones.
 const ROUNDS_IN_A_CYCLE: u32 = 8;
 const PATIENT_ROUNDS: u32 = 3;
-/// A client that is in a turn at the deadline counts as stuck. So its turns end this long before
-/// that, or as long before as it has ever waited for the GPU.
+/// A client that is in a turn at the deadline counts as stuck. So it gets no turn this close to the
+/// deadline, or closer than its longest wait for the GPU.
 const LAST_TURN_MARGIN: Duration = Duration::from_millis(250);
-/// A peer that still runs should have launched a kernel that waits for the quiet ones within this.
+/// If a running peer is going to launch a kernel that waits for the quiet clients, it should have
+/// done so within this time.
 const PEER_DELAY: Duration = Duration::from_millis(250);
-/// How long an answer that a client is idle stays good, and how often the question is put.
+/// How long a client's report that it is idle stays valid, and how often it is asked again.
 const IDLE_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Together {
-    /// Of the clients that wait for the GPU now.
+    /// The clients that are waiting for the GPU now.
     waits: BTreeMap<ClientId, Wait>,
     longest_waits: BTreeMap<ClientId, Duration>,
-    /// A round ends when a client is quiet for whose sake turns were given.
+    /// A round ends when a client becomes quiet after others were given turns for its sake.
     rounds: u32,
     round_began: Option<Instant>,
-    /// In this round.
+    /// How many turns each client has had in this round.
     turns_taken: BTreeMap<ClientId, u32>,
     asked_if_idle_at: BTreeMap<ClientId, Instant>,
     pub next_turn_at: Option<Instant>,
@@ -145,7 +148,8 @@ impl Together {
     }
 }
 
-/// Whether the others must consider it. One that is quiet may get work again in a turn.
+/// Whether the other clients' drains must take this one into account. A quiet client counts, since
+/// it may launch more work in a turn.
 fn may_have_work(client: &Client) -> bool {
     match client.step {
         Step::Dismissed | Step::Killed => false,

@@ -14,7 +14,8 @@ pub struct Tree {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Process {
-    /// `None` for a child of the shim's, and for the first of those that came from elsewhere.
+    /// `None` for a child of the shim, and for the topmost process of a tree that the shim has
+    /// adopted.
     pub parent: Option<Pid>,
     pub origin: Origin,
     pub is_stopped: bool,
@@ -23,9 +24,9 @@ pub struct Process {
     /// Has the GPU open, with or without an agent, or cannot be shown not to.
     pub uses_gpu: bool,
 
-    // Known only of a client with no agent.
+    // Known only for a client with no agent, as are the two signal sets.
     pub is_outside_mps: bool,
-    /// Caught or ignored.
+    /// The signals that the process catches or ignores.
     pub handled: SignalSet,
     pub pending: SignalSet,
 }

@@ -18,7 +18,8 @@ pub struct Counters {
     pub last_stop: Option<Duration>,
 }
 
-/// What the handling of one event may read and write besides its own state.
+/// What a handler may read and write, besides its own state, while one event is processed. It is
+/// unrelated to the turns that clients take in a drain.
 pub struct Turn<'a> {
     pub now: Instant,
     pub rules: &'a Rules,

@@ -111,7 +111,7 @@ impl Workload {
                 let is_beat = matches!(report, Report::Beat { .. });
                 let client = self.clients.present.get_mut(&client)?;
                 let (pid, before) = (client.pid, client.state.clone());
-                client.hear(report, turn);
+                client.apply_report(report, turn);
                 let after = client.state.clone();
                 // Under `--on-fault report`, the workload has replaced its poisoned processes.
                 if is_beat
@@ -152,8 +152,9 @@ impl Workload {
         None
     }
 
-    /// Under `--on-fault clients` the workload replaces its own processes, so only the largest goes.
-    /// The main process cannot be replaced.
+    /// Handles a tenant that has stayed over its memory budget. Under `--on-fault clients` the
+    /// workload replaces its own processes, so only the largest client is ended, unless that is the
+    /// main process.
     fn end_overrun(
         &mut self,
         reason: String,
@@ -206,7 +207,8 @@ impl Workload {
         self.clients.release_holds(|hold| now >= hold.until(true), turn);
     }
 
-    /// Under `--on-fault clients`. One with other GPUs is drained first, if it can be in time.
+    /// Ends the poisoned clients under `--on-fault clients`. A client that also uses other GPUs is
+    /// drained first, if that can be done in time.
     pub fn end_poisoned_clients(&mut self, grace: Duration, turn: &mut Turn) {
         if turn.rules.on_fault != OnFault::Clients {
             return;

@@ -18,12 +18,15 @@ const LIBRARY: &[u8] = include_bytes!(env!("MPS_SHIM_AGENT_LIBRARY"));
 const PREFIX: &str = "mps-shim-agent-";
 /// Root's shims share one copy of each build, so that only the first has to write it.
 const NAME: &str = concat!("mps-shim-agent-", env!("MPS_SHIM_AGENT_HASH"), ".so");
-/// Nobody empties these. `/dev` is the one that is writable in a read-only Docker container.
+/// No cleaner empties these directories. `/dev` is the one that is writable in a read-only Docker
+/// container.
 const LASTING: [&str; 2] = ["/dev", "/var/lib"];
 const TEMPORARY: [&str; 4] = ["/run", "/tmp", "/var/tmp", "/dev/shm"];
 
 #[derive(Debug, thiserror::Error)]
-#[error("the agent fits in no directory and in no memfd ({0}); mount a writable, executable /tmp")]
+#[error(
+    "cannot write the agent library to any directory or to a memfd ({0}); mount a writable, executable /tmp"
+)]
 pub struct NoRoom(io::Error);
 
 /// The agent, loadable for as long as this lives.
@@ -93,7 +96,8 @@ fn is_suitable(directory: &Path) -> bool {
         && (!geteuid().is_root() || directory.ancestors().all(open_to_all))
 }
 
-/// Anyone may have put something under this name in a shared directory.
+/// Opens an existing copy of the agent, and checks its size and owner, since anyone may have put
+/// something under this name in a shared directory.
 fn open_copy(path: &Path) -> io::Result<File> {
     let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
     let file = File::options().read(true).custom_flags(flags.bits()).open(path)?;
@@ -112,7 +116,7 @@ fn remove_unused(directory: &Path) {
             && entry.metadata().is_ok_and(|found| {
                 found.is_file() && found.len() > 0 && found.uid() == geteuid().as_raw()
             });
-        // Locked until it has gone, so that no shim takes it up meanwhile.
+        // The file stays locked until it is removed, so that no shim starts to use it meanwhile.
         if is_our_copy
             && let Ok(file) = File::open(entry.path())
             && file.try_lock().is_ok()

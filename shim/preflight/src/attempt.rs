@@ -18,7 +18,7 @@ pub struct Attempts {
     probe: Probe,
     /// How long a step of the probe may take before the cause is sought. It doubles each time.
     patience: Duration,
-    /// The socket that a probe called, and that probe, which has not ended.
+    /// A probe that hung and is still running, with the control socket that it connected to.
     hung: Option<(SocketIdentity, Running)>,
 }
 
@@ -28,7 +28,8 @@ impl Attempts {
         Self { probe, patience: FIRST_PATIENCE, hung: None }
     }
 
-    /// A context delays every other tenant's, so one is made only to learn what nobody has told.
+    /// Creating a context delays every other tenant's, so the probe creates one only if the daemon
+    /// has not vouched for room, or if the memory limit needs the test.
     pub async fn survey(
         &mut self,
         pipe: &PipeDirectory,

@@ -76,7 +76,7 @@ impl Status {
     }
 }
 
-/// Whether waiting can mend a failure.
+/// Whether a failure can go away by waiting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outlook {
     MayPass,
@@ -91,7 +91,7 @@ pub struct Check {
     pub status: Status,
     /// The cause, and what was seen.
     pub detail: String,
-    /// Empty where there is nothing to mend.
+    /// The remedy. Empty where there is nothing to fix.
     pub fix: String,
 }
 
@@ -100,7 +100,7 @@ impl Check {
         matches!(self.status, Status::Fail(_))
     }
 
-    /// Of a failure: whether waiting cannot mend it.
+    /// For a failed check: whether waiting cannot help.
     pub fn is_final(&self) -> bool {
         self.status != Status::Fail(Outlook::MayPass)
     }

@@ -52,7 +52,8 @@ pub(super) fn outside_mps(daemon_answers: bool) -> Check {
     )
 }
 
-/// The codes that only a server gives, and which so prove that its daemon answers.
+/// Explains the error codes that only an MPS server gives. They prove that its control daemon
+/// answers.
 pub(super) fn turned_away(error: &DriverError) -> Option<Check> {
     let text = &error.text;
     Some(match error.code? {
@@ -76,7 +77,8 @@ pub(super) fn turned_away(error: &DriverError) -> Option<Check> {
     })
 }
 
-/// Where a variable may be to blame, a second probe without it settles the matter.
+/// Explains the driver's error. Where a variable may be to blame, a second probe without it settles
+/// the matter.
 pub(super) async fn refused(
     probe: &Probe,
     patience: Duration,

@@ -11,7 +11,7 @@ const TOO_OLD_A_MODULE: Code = Code(35);
 const GIVE_GPU: &str = "give the container a GPU through the NVIDIA runtime (docker run --gpus), \
                         with the `compute` driver capability; on a host, install the driver";
 
-/// None if the probe got too little way to tell.
+/// `None` if the probe did not get far enough to tell.
 pub(super) fn check(seen: &Progress) -> Option<Check> {
     let broken = |detail: String, fix| Some(Id::Driver.fail(Outlook::Lasting, detail, fix));
     let Some(library) = &seen.library else {

@@ -19,7 +19,7 @@ use crate::survey::Survey;
 use crate::wait::Wait;
 use crate::{memory_limit, visible_devices};
 
-/// A survey says nothing of MPS after a longer wait than this.
+/// A survey that is older than this no longer proves that MPS works.
 const SURVEY_LIFETIME: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -50,7 +50,7 @@ pub struct Grant {
 #[derive(Clone)]
 pub struct Gate {
     pub mode: MpsMode,
-    /// `None` for the default, which a cordon does not use up.
+    /// `None` for the default timeout, which does not run during a cordon.
     pub timeout: Option<Limit>,
     pub user: Option<User>,
     pub cell: Option<String>,
@@ -67,7 +67,7 @@ pub struct Passed {
     /// The UVM device node that the probe had open.
     pub uvm_device: Option<PathBuf>,
     pub driver_library: Option<PathBuf>,
-    /// As the probe saw them.
+    /// The GPUs that the probe saw.
     pub gpus: Vec<SeenGpu>,
     /// `None` for a tenant that runs without MPS, and so has asked nobody.
     pub grant: Option<Grant>,
@@ -98,7 +98,8 @@ impl Gate {
                 wait.pause().await;
                 host.forget_grant();
             }
-            // Also after a success, since a daemon may have come or gone while the probe ran.
+            // Admission is checked again even after a success, since a daemon may have come or gone
+            // while the probe ran.
             grant = host.admission(&mut wait).await?;
             let is_current = grant.cell_directory == cell && surveyed.elapsed() < SURVEY_LIFETIME;
             if survey.failure().is_none() && is_current {

@@ -68,7 +68,8 @@ impl PipeDirectory {
         Self { path, named: true }
     }
 
-    /// The GPU's pipe directory, if `path` is a cell's or a single server's. Those lie directly in it.
+    /// The GPU's pipe directory, if `path` is that of a cell or a single server, which lie directly
+    /// inside it.
     pub fn of_gpu_above(path: &Path) -> Option<PathBuf> {
         let path = path.canonicalize().unwrap_or_else(|_| path.into());
         path.parent().filter(|parent| Self::belongs_to_daemon(parent)).map(Into::into)
@@ -84,12 +85,13 @@ impl PipeDirectory {
         }
     }
 
-    /// What points a client here, unless this is the driver's default.
+    /// The variable that points a client to this directory. `None` if this is the driver's default.
     pub fn variable(&self) -> Option<(OsString, OsString)> {
         self.named.then(|| (VARIABLE.into(), self.path.clone().into()))
     }
 
-    /// Docker makes a directory for a mount whose source is missing, and the daemon replaces that.
+    /// Fails if the mounted directory has been deleted on the host. That happens when Docker
+    /// creates a mount's missing source, and the daemon later replaces it.
     pub fn removed(&self) -> Option<Check> {
         fs::metadata(&self.path).is_ok_and(|found| found.nlink() == 0).then(|| {
             Id::PipeDirectory.fail(
@@ -132,7 +134,8 @@ impl PipeDirectory {
         })
     }
 
-    /// What can be told without connecting. Permission is for the probe to judge, as its own user.
+    /// Checks what can be seen without connecting. Permissions are left to the probe, which runs as
+    /// the workload's user.
     pub(super) fn inspect(&self) -> Check {
         let (id, path, socket) = (Id::PipeDirectory, &self.path, self.path.join(SOCKET));
         if let Some(failure) = self.too_long().or_else(|| self.removed()) {

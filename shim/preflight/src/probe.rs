@@ -33,9 +33,9 @@ static DROPPED: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::defau
 #[derive(Clone, Default)]
 pub struct Probe {
     pub user: Option<User>,
-    /// Set on top of this process's environment.
+    /// Variables to add to this process's environment.
     pub variables: Vec<(OsString, OsString)>,
-    /// Taken out of it.
+    /// Variables to remove from it.
     pub without: Vec<&'static str>,
     /// Stop once the GPUs are listed, which takes no client slot.
     pub init_only: bool,
@@ -68,7 +68,7 @@ pub enum End {
 pub struct CannotProbe(#[from] io::Error);
 
 impl Probe {
-    /// For a caller that will not wait again for a probe that hangs.
+    /// Runs the probe once, for a caller that will not wait again if it hangs.
     pub async fn run(&self, patience: Duration) -> Result<Attempt, CannotProbe> {
         self.start()?.outcome(patience).await
     }
@@ -91,7 +91,8 @@ impl Probe {
         for name in &self.without {
             command.env_remove(name);
         }
-        // In a group of its own, Ctrl-C does not look like a crash.
+        // The probe gets its own process group, so that Ctrl-C does not reach it and look like a
+        // crash.
         command.process_group(0).stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
         if let Some(user) = self.user {
             user.apply(&mut command);
@@ -104,7 +105,7 @@ impl Probe {
 /// A probe that dies in its handshake leaves the server closed to all newcomers. So one that hangs is
 /// waited for again rather than replaced, and one that is dropped may first finish its step.
 pub struct Running {
-    /// Shared with the task that ends it, once this is dropped.
+    /// Shared with the task that ends the probe after this value is dropped.
     child: Arc<Child>,
     lines: Option<Split<BufReader<Take<Receiver>>>>,
     seen: Progress,
@@ -127,7 +128,8 @@ impl Running {
     /// After [`End::Hung`] the probe runs on, and this may be called again.
     pub async fn outcome(&mut self, patience: Duration) -> Result<Attempt, CannotProbe> {
         let deadline = self.follow(patience).await;
-        // Its client slot must be free again before a workload asks for one.
+        // Wait for the probe's exit, since its client slot must be free again before a workload
+        // asks for one.
         let status = timeout_at(deadline, self.child.wait()).await.ok();
         let seen = self.seen.clone();
         let end = match (seen.error.clone(), status) {

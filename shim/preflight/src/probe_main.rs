@@ -19,7 +19,8 @@ use crate::progress::{DriverError, Library, Progress, SeenContext, SeenGpu, Step
 
 /// The PTX compiler is missing, or switched off. A workload with compiled kernels needs none.
 const NO_COMPILER: [Code; 2] = [Code(221), Code(223)];
-/// For a probe whose parent was killed to finish its step, after which it leaves by itself.
+/// How long a probe whose parent was killed has to finish its step, after which it leaves by
+/// itself.
 const ORPHAN_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -36,7 +37,7 @@ pub fn run(args: Args) -> Outcome {
     prctl::set_name(PROBE_NAME)?;
     let attaching = end_when_dismissed(if args.resident { STEP_GRACE } else { ORPHAN_GRACE })?;
     if args.resident {
-        return reside(attaching);
+        return stay_resident(attaching);
     }
 
     let mut seen = Progress { denied: PipeDirectory::locate().is_denied(), ..Progress::default() };
@@ -51,8 +52,9 @@ pub fn run(args: Args) -> Outcome {
     Ok(if seen.error.is_none() { Exit::SUCCESS } else { Exit::MpsUnavailable })
 }
 
-/// The parent's death dismisses it too. A death in the handshake would leave the server closed to
-/// newcomers, so it first waits, at most for `grace`, until the result has been dropped.
+/// Kills the probe when it gets the dismissal signal, which its parent's death also sends. A death
+/// in the handshake would leave the server closed to new clients, so the kill first waits, for at
+/// most `grace`, until the returned sender is dropped.
 fn end_when_dismissed(grace: Duration) -> io::Result<mpsc::Sender<()>> {
     let dismissal = Signal::try_from(DISMISSAL)?;
     SigSet::from(dismissal).thread_block()?;
@@ -67,7 +69,7 @@ fn end_when_dismissed(grace: Duration) -> io::Result<mpsc::Sender<()>> {
     Ok(attaching)
 }
 
-fn reside(attaching: mpsc::Sender<()>) -> Outcome {
+fn stay_resident(attaching: mpsc::Sender<()>) -> Outcome {
     let _contexts = small_contexts().map_err(|error| {
         let advice = "run `mps-shim doctor` here to find the cause";
         Failure::new(Exit::MpsUnavailable, format!("resident probe: {error}; {advice}"))

@@ -44,7 +44,7 @@ fn escrow(seen: &Progress) -> Check {
         )
     } else if descriptors == 1 {
         unavailable(
-            "the driver has one /dev/nvidia-uvm descriptor open, and escrow rests on a second",
+            "the driver has one /dev/nvidia-uvm descriptor open, but escrow needs two",
             "use driver 535 or later, and load nvidia_uvm with uvm_enable_va_space_mm=1",
         )
     } else {

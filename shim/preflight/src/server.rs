@@ -87,7 +87,8 @@ fn is_seen_multi_user(daemon: Daemon) -> bool {
     words.unwrap_or_default().split('\0').any(|word| flags.contains(&word))
 }
 
-/// A daemon that is not root can start servers only as itself; otherwise its child tells.
+/// The uid of the daemon's server. A daemon that is not root can start servers only as itself. For
+/// root's, the uid is read from its child process.
 fn server_uid(daemon: Daemon) -> Option<u32> {
     if daemon.uid != 0 {
         return Some(daemon.uid);

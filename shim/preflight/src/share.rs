@@ -15,7 +15,8 @@ use crate::{memory_limit, setting};
 const FRACTION_VARIABLE: &str = "MPS_SHIM_GPU_MEMORY_FRACTION";
 /// JAX refuses to start if both are set. Programs that set one themselves mostly set the first.
 const JAX_FRACTIONS: [&str; 2] = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
-/// For the context, and for the code that libraries such as cuBLAS and cuDNN load into it.
+/// Memory that is kept out of a framework's pool, for the context and for the code that libraries
+/// such as cuBLAS and cuDNN load into it.
 const BESIDE_THE_POOL: u64 = 1 << 30;
 /// MPS's "below normal".
 const LOW_PRIORITY: &str = "1";
@@ -47,19 +48,19 @@ impl Options {
     }
 }
 
-/// A share, with what is known of the GPUs that it is of.
+/// A tenant's share, with what is known of the GPUs that it applies to.
 #[derive(Clone, Default)]
 pub struct Limits {
     pub share: Share,
     gpus: Vec<Gpu>,
-    /// The `CUDA_VISIBLE_DEVICES` under which those were listed.
+    /// The value of `CUDA_VISIBLE_DEVICES` when `gpus` was listed.
     listed_under: Option<String>,
     total_bytes: Option<u64>,
     process_limit_bytes: Option<u64>,
 }
 
 impl Limits {
-    /// With the GPUs that a probe has seen from this process's environment.
+    /// `seen` lists the GPUs that a probe has seen from this process's environment.
     pub fn new(share: Share, seen: &[SeenGpu]) -> Self {
         Self {
             share,
@@ -70,7 +71,8 @@ impl Limits {
         }
     }
 
-    /// The daemon knows better than a probe, and may add its default budget.
+    /// Applies the daemon's terms, which override what a probe has seen and may add a default
+    /// budget.
     pub fn under(self, terms: Option<Terms>) -> Self {
         let Some(terms) = terms else { return self };
         Self {
@@ -90,7 +92,8 @@ impl Limits {
         budget_bytes.is_some() || share_percent.is_some() || priority == Priority::Low
     }
 
-    /// For the driver in a process that has these limits of its own. A lower one stays.
+    /// The variables that make the driver enforce the share in a process. Where the process has set
+    /// a lower limit of its own, that limit stays.
     pub fn driver_variables(&self, own: &OwnLimits) -> Vec<(String, String)> {
         let entry = |(ordinal, bytes): (usize, u64)| format!("{ordinal}={}M", bytes >> 20);
         let memory = self
@@ -109,7 +112,8 @@ impl Limits {
         all.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
     }
 
-    /// For a child of this process. Frameworks size themselves by the card's total, which no limit changes.
+    /// The variables for a child of this process. They include a memory fraction, since frameworks
+    /// size themselves by the card's total memory, which no limit changes.
     pub fn workload_variables(&self) -> Vec<(String, String)> {
         let own = OwnLimits::from(|name| env::var_os(name));
         let mut variables = self.driver_variables(&own);
@@ -130,7 +134,8 @@ impl Limits {
         variables
     }
 
-    /// One for each GPU that the process sees. The driver ignores a limit that names any other.
+    /// The memory cap on each GPU that the process sees. The driver ignores a limit that names any
+    /// other GPU.
     fn caps(&self, own: &OwnLimits) -> Option<Vec<u64>> {
         let budget = self.share.budget_bytes?;
         let visible = match &own.visible_devices {

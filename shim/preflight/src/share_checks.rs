@@ -39,7 +39,7 @@ fn priority(in_force: &InForce) -> Check {
     match (in_force.share.priority, &in_force.why_no_priority) {
         (_, Some(why)) => id.warn(
             format!("normal, though high was asked for, since {why}"),
-            "mend that, and start the tenant again",
+            "remove that cause, and start the tenant again",
         ),
         (Priority::High, None) => id.pass("high, on an MPS server apart from the other tenants"),
         (priority, None) => id.pass(priority),

@@ -57,7 +57,7 @@ impl Survey {
         };
         let is_proven =
             matches!(attempt.end, End::Attached) && attempt.seen.under_mps() == Some(true);
-        // The daemon is left alone wherever the probe has shown that it answers.
+        // The control daemon is not contacted if the probe has already shown that it answers.
         if is_proven || refusal.is_some() {
             self.record([Id::ControlDaemon.pass("it answered the probe")]);
             match refusal {

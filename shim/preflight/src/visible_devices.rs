@@ -60,7 +60,7 @@ pub(super) fn check(gpus: &[SeenGpu]) -> Check {
     }
 }
 
-/// For a probe that found no GPU with the variable, and found `daemons` without it.
+/// For a probe that found no GPU with the variable set, and found the GPUs in `daemons` without it.
 pub(super) fn names_none(text: &str, error: &str, daemons: &[SeenGpu]) -> Check {
     Id::VisibleDevices.fail(
         Outlook::WrongSettings,

@@ -19,16 +19,17 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Wait {
     started: Instant,
-    /// `None` for the default, which a cordon does not use up.
+    /// `None` for the default timeout, which does not run during a cordon.
     timeout: Option<Limit>,
     is_cordoned: bool,
     pause: Duration,
-    /// What the log last said that it waits for.
+    /// The reason for waiting that was last logged.
     reason: Option<Check>,
     delay: Delay,
 }
 
-/// The one limited wait after which the start goes ahead, instead of failing.
+/// The state of `delay_start`, the only wait that ends in a start and not in a failure when its
+/// time is up.
 enum Delay {
     NotBegun,
     Until(Instant),

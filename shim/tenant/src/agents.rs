@@ -1,4 +1,5 @@
-//! Takes in the tenant's clients: those whose agents call, and those that are found to have none.
+//! Tracks the tenant's clients, both those whose agents connect and those that are found to have no
+//! agent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -24,7 +25,7 @@ use crate::sockets;
 use crate::tenant::Tenant;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// Its socket, its pidfd and two for UVM.
+/// A client takes a socket, a pidfd and two UVM descriptors.
 const DESCRIPTORS_A_CLIENT: u64 = 4;
 /// For the shim's other sockets, and so that a stop can always read `/proc`.
 const SPARE_DESCRIPTORS: u64 = 16;
@@ -33,14 +34,16 @@ pub struct Agents {
     key: String,
     timing: Timing,
     links: BTreeMap<ClientId, Link>,
-    /// Clients with no agent that have been checked. A later order does not turn them away.
+    /// The clients with no agent that have been checked against the standing orders. Each is
+    /// checked only once, so a later order does not turn it away.
     checked: BTreeSet<Pid>,
     most_links: u64,
     admitted: u64,
 }
 
 impl Agents {
-    /// Also gives the value of the link variable.
+    /// Starts listening for agents. Also returns the value of `MPS_SHIM_LINK`, by which they find
+    /// the shim.
     pub fn listen(timing: Timing, inputs: Inputs) -> io::Result<(Self, String)> {
         let limit = inherited::raise_descriptor_limit()?;
         let (listener, name) = sockets::bound("agents", SockType::SeqPacket)?;
@@ -84,7 +87,8 @@ impl Agents {
             let Some(entry) = tenant.processes.borrow_mut().find(pid) else { continue };
             let route = entry.destination().and_then(|it| tenant.routes.find(&it));
             let registration = route.filter(|it| !it.hides_all_gpus).map(|it| it.registration);
-            // A stranger's `docker exec` must not end the tenant.
+            // A client that someone started with `docker exec` must not end the tenant by being
+            // refused.
             let must_check = process.origin != Origin::Outside && self.checked.insert(pid);
             let refusal = registration
                 .as_ref()
@@ -124,7 +128,7 @@ impl Agents {
         self.links.get_mut(&client).map(|link| link.read(tenant)).unwrap_or_default()
     }
 
-    /// From the links that are open, or from those that have closed.
+    /// Reads the events of all open links, or of all closed ones if `open` is false.
     pub fn read_all(&mut self, open: bool, tenant: &Tenant) -> Vec<Event> {
         let links = self.links.values_mut().filter(|link| link.is_open() == open);
         links.flat_map(|link| link.read(tenant)).collect()
@@ -138,7 +142,7 @@ impl Agents {
         self.links.remove(&client).into_iter().for_each(Link::release);
     }
 
-    /// `None` if there are not the descriptors for another client.
+    /// `None` if the shim has too few file descriptors left for another client.
     fn next_id(&mut self) -> Option<ClientId> {
         self.admitted += 1;
         ((self.links.len() as u64) < self.most_links).then_some(ClientId(self.admitted))

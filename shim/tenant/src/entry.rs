@@ -1,4 +1,5 @@
-//! What `/proc` shows of one process. Where a look fails, the answer is the one that keeps it safe.
+//! What `/proc` shows of one process. Where a read fails, each method gives the answer that is
+//! safest for that process.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -70,7 +71,7 @@ impl Entry {
             .map_or_else(is_hidden, |threads| threads.into_iter().any(may_be_one))
     }
 
-    /// Those that it catches or ignores, and those that are pending.
+    /// The signals that the process catches or ignores, and the signals that are pending.
     pub fn signals(self) -> (SignalSet, SignalSet) {
         let status = fs::read(self.path("status")).unwrap_or_default();
         let status = String::from_utf8_lossy(&status);
@@ -96,7 +97,8 @@ impl Entry {
         })
     }
 
-    /// What its agent would have reported. `None` if its paths may mean something else to the shim.
+    /// The destination that an agent would have reported. `None` if the process is in another mount
+    /// namespace, where its paths may mean something else, or if it cannot be inspected.
     pub fn destination(self) -> Option<Destination> {
         let link = |name| fs::read_link(self.path(name)).ok();
         if link("ns/mnt")? != fs::read_link("/proc/self/ns/mnt").ok()? {
@@ -111,8 +113,8 @@ impl Entry {
         })
     }
 
-    /// What it shows can end the tenant, so it must be sure: a program that sets its own title has
-    /// overwritten it.
+    /// `None` unless the environment is intact. A program that sets its own title overwrites it,
+    /// and a wrong reading could end the tenant.
     fn environment(self) -> Option<Environment> {
         let environment = Environment(fs::read(self.path("environ")).ok()?);
         let is_intact = environment.variables().all(|variable| variable.contains(&b'='));

@@ -23,7 +23,7 @@ use super::input::{Input, Inputs};
 const BETWEEN_READS: Duration = Duration::from_millis(250);
 /// Enough for a full queue, so that opens that never pause cannot hold up the loop.
 const MOST_READS: usize = 64;
-/// Between two scans, where the files cannot be watched.
+/// The time between two scans, where the files cannot be watched.
 const POLL: Duration = Duration::from_secs(2);
 
 pub fn watch(
@@ -32,7 +32,8 @@ pub fn watch(
     inputs: Inputs,
 ) -> JoinHandle<()> {
     let device = uvm_device.unwrap_or_else(|| "/dev/nvidia-uvm".into());
-    // Only a device node is sure to be the one that every client opens. They all load the driver.
+    // Only a real device node is sure to be the file that every client opens. Otherwise the driver
+    // library is watched too, since every client loads that.
     let is_node = device.metadata().is_ok_and(|found| found.file_type().is_char_device());
     let mut files: Vec<_> = driver.filter(|_| !is_node).into_iter().chain([device]).collect();
     files.retain(|file| file.exists());
@@ -55,7 +56,7 @@ pub fn watch(
 struct Opens {
     files: Vec<PathBuf>,
     inotify: Inotify,
-    /// A copy of its descriptor, since tokio cannot wait on nix's type.
+    /// A copy of the inotify descriptor, since tokio cannot wait on nix's type.
     queue: AsyncFd<OwnedFd>,
 }
 

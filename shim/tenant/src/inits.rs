@@ -9,11 +9,12 @@ use crate::entry::Entry;
 pub fn signals_a_group(name: &str, entry: Entry) -> bool {
     let read =
         |file| String::from_utf8_lossy(&fs::read(entry.path(file)).unwrap_or_default()).into();
-    is_set_to(name, || [read("cmdline"), read("environ")])
+    is_set_to_signal_a_group(name, || [read("cmdline"), read("environ")])
 }
 
-/// `settings` gives the arguments and the variables, each ended by a zero byte.
-fn is_set_to(name: &str, settings: impl FnOnce() -> [String; 2]) -> bool {
+/// Whether the program `name` is set up to signal a whole group. `settings` returns its arguments
+/// and its environment, with a zero byte after each item.
+fn is_set_to_signal_a_group(name: &str, settings: impl FnOnce() -> [String; 2]) -> bool {
     let is_tini = name == "tini" || name.starts_with("tini-") || name == "docker-init";
     if !is_tini && !["catatonit", "podman-init", "dumb-init", "timeout"].contains(&name) {
         return false;
@@ -36,7 +37,8 @@ fn is_cluster(word: &str) -> bool {
     word.strip_prefix('-').is_some_and(|letters| !letters.starts_with('-'))
 }
 
-/// A number or a signal, as an option takes; a command's name is neither.
+/// Whether the word looks like an option's value, a number or a signal name, and not like a
+/// command.
 fn is_value(word: &str) -> bool {
     word.starts_with(|first: char| first.is_ascii_digit() || first.is_ascii_uppercase())
 }
@@ -45,7 +47,7 @@ fn is_value(word: &str) -> bool {
 mod tests {
     fn signals(line: &str, variables: &str) -> bool {
         let name = line.split(' ').next().unwrap();
-        super::is_set_to(name, || [line.replace(' ', "\0"), variables.into()])
+        super::is_set_to_signal_a_group(name, || [line.replace(' ', "\0"), variables.into()])
     }
 
     #[test]

@@ -12,7 +12,7 @@ pub enum Input {
     Signal(i32),
     GateDone(Result<Passed, Failure>),
     AgentConnected(OwnedFd),
-    /// Its link has something to read, or its process has ended.
+    /// The client's link has something to read, or its process has ended.
     FromClient(ClientId),
     FromWorkload(Packet),
 }

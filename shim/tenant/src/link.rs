@@ -37,7 +37,8 @@ pub struct Link {
     process: Option<Rc<Process>>,
     is_open: bool,
     watcher: JoinHandle<()>,
-    /// For the GPU that the client has named. With `None`, the shim's own is told of the client.
+    /// The registration for the GPU that the client has named. With `None`, the client is reported
+    /// through the registration for the shim's own GPU.
     pub registration: Option<Registration>,
     /// The task that waits for admission to that GPU, and then answers the agent.
     asker: Option<JoinHandle<()>>,
@@ -80,7 +81,8 @@ impl Link {
         self.is_open && self.socket.is_some()
     }
 
-    /// The daemon is told only of an admitted client, since it would keep a place for the tenant.
+    /// Keeps the client's UVM descriptors. The daemon is told only of an admitted client, since it
+    /// would otherwise keep a place for a tenant that it refuses.
     pub fn hold(&mut self, uvm: Vec<OwnedFd>, is_admitted: bool, tenant: &Tenant) {
         self.held = uvm.into();
         if is_admitted {
@@ -94,8 +96,8 @@ impl Link {
         tell(self.socket.as_deref(), order);
     }
 
-    /// Answers a client that waits at the start of `cuInit`.
-    fn direct(&mut self, destination: &Destination, tenant: &Tenant) {
+    /// Tells a client that waits at the start of `cuInit` which pipe directory and limits to use.
+    fn answer_destination(&mut self, destination: &Destination, tenant: &Tenant) {
         if self.asker.is_some() {
             return;
         }
@@ -134,13 +136,16 @@ impl Link {
         for _ in 0..if self.is_open { PACKETS_AT_ONCE } else { 0 } {
             let received = self.socket.as_ref().map(|it| packet::receive(it.get_ref(), MAX_FRAME));
             match received.unwrap_or(Err(WouldBlock.into())) {
-                Ok(packet) if !packet.bytes.is_empty() => events.extend(self.hear(packet, tenant)),
+                Ok(packet) if !packet.bytes.is_empty() => {
+                    events.extend(self.handle_packet(packet, tenant))
+                }
                 // The agent died with an order unread. Its last reports are still in our queue.
                 Err(error) if error.kind() == ConnectionReset => {}
                 Err(error) if error.kind() == WouldBlock && !has_ended => break,
                 last => {
-                    // A child of a raw `clone` has the socket. It has the driver's descriptors too,
-                    // and so the exit did not wait for the queue.
+                    // If the process has ended with its socket still open, a child of a raw `clone`
+                    // has that socket. The child has the driver's descriptors too, so the exit did
+                    // not wait for the queue.
                     events.extend(last.is_err().then_some(Event::LeftWork { client }));
                     events.push(Event::Unlinked { client });
                     self.is_open = false;
@@ -152,13 +157,13 @@ impl Link {
         events
     }
 
-    /// `/proc` tells until it is reaped, and its pidfd from then on.
+    /// `/proc` has the answer until the process is reaped, and its pidfd from then on.
     fn was_killed(&self) -> bool {
         self.entry.stat().is_some_and(|stat| stat.was_killed)
             || self.process.as_ref().is_some_and(|process| process.was_killed())
     }
 
-    fn hear(&mut self, packet: Packet, tenant: &Tenant) -> Option<Event> {
+    fn handle_packet(&mut self, packet: Packet, tenant: &Tenant) -> Option<Event> {
         let report = decode(&packet.bytes).inspect_err(|error| {
             let (pid, reason) = (self.pid.as_raw(), error.to_string());
             tracing::error!(pid, reason, "ignored a message from an agent");
@@ -172,7 +177,7 @@ impl Link {
                 self.hold(packet.descriptors, refusal.is_none(), tenant);
                 refusal.map(|it| tenant.inputs.send(Input::Event(Event::NotAdmitted(it))));
             }
-            Report::Destination(ref destination) => self.direct(destination, tenant),
+            Report::Destination(ref destination) => self.answer_destination(destination, tenant),
             Report::OwnLimits(ref limits) => self.own_limits = limits.clone(),
             Report::Beat { latency } => {
                 tenant.beat_seconds.observe(latency.as_secs_f64());

@@ -1,4 +1,4 @@
-//! The supervisor's words to the operator.
+//! The supervisor's log messages.
 
 use std::path::Path;
 use std::time::Duration;

@@ -85,7 +85,8 @@ pub(crate) fn pass_upward(note: &Note, tenant: &Tenant) {
     }
 }
 
-/// A sender such as `systemd-notify` may be gone before we look, and then its uid must do.
+/// A sender such as `systemd-notify` may have exited before we look, and is then judged by its uid
+/// alone.
 fn is_of_tenant(sender: &UnixCredentials, tenant: &Tenant) -> bool {
     let (pid, uid) = (Pid::from_raw(sender.pid()), Uid::from_raw(sender.uid()));
     let has_our_uid = uid == geteuid() || tenant.user.is_some_and(|user| user.uid == uid);

@@ -20,15 +20,17 @@ struct Member {
     origin: Origin,
 }
 
-/// The shim's descendants, and its guests with theirs.
+/// The tenant's processes: the shim's descendants, and the guests with their descendants. A guest
+/// is a process that the shim has adopted from outside, as for `mps-shim exec`.
 pub struct Processes {
     own: Own,
-    /// The end of PID 1 kills every process in its namespace, so each of them is its concern.
+    /// Whether the shim is PID 1. Its exit then kills every process in the namespace, so it must
+    /// look after clients that it did not start.
     is_init: bool,
-    /// With start times, against the reuse of a pid.
+    /// Each guest has its start time, to detect the reuse of its pid.
     guests: BTreeMap<Entry, (u64, Origin)>,
     strangers: Strangers,
-    /// Those that the log has said cannot be signalled.
+    /// The processes that the shim may not signal, and has already logged an error about.
     out_of_reach: BTreeSet<Pid>,
     /// Children that have been reaped, though the policy may not have heard. Their pids are free for reuse.
     pub just_reaped: BTreeSet<Pid>,
@@ -55,7 +57,7 @@ impl Processes {
         Self { own, is_init, guests, strangers, out_of_reach, just_reaped }
     }
 
-    /// Takes in a process of this pid namespace.
+    /// Makes a process of this pid namespace a guest of the tenant.
     pub fn adopt(&mut self, pid: Pid, origin: Origin) -> Option<Entry> {
         let entry = match self.own.depth {
             0 => Entry(pid.as_raw()),
@@ -68,13 +70,15 @@ impl Processes {
         Some(entry)
     }
 
-    /// For a process whose agent has called. PID 1 takes any that it can see.
+    /// Accepts a process whose agent has connected, if it belongs to the tenant. As PID 1, the shim
+    /// adopts any process that it can see.
     pub fn admit(&mut self, pid: Pid) -> Option<Entry> {
         self.find(pid).or_else(|| self.is_init.then(|| self.adopt(pid, Origin::Outside))?)
     }
 
     pub fn find(&mut self, pid: Pid) -> Option<Entry> {
-        // Walking up is far cheaper than a scan, but needs the pid's own entry and no guest's help.
+        // Walking up the ancestors is far cheaper than a scan. It works only if `/proc` is of our
+        // own pid namespace, and it finds no guests.
         let mut ancestors =
             iter::successors(Some(Entry(pid.as_raw())), |entry| Some(Entry(entry.stat()?.parent)))
                 .skip(1);
@@ -143,7 +147,8 @@ impl Processes {
             .scan_others(|entry| entry == self.own.entry || self.guests.contains_key(&entry))
     }
 
-    /// Only clients: a shell or a health check that `docker exec` started must not hold up a stop.
+    /// Adopts only processes that use the GPU, since a shell or a health check that `docker exec`
+    /// started must not hold up a stop.
     fn adopt_outside_clients(&mut self, table: &Table) {
         for (&entry, stat) in table {
             let parent = |entry: &Entry| Some(Entry(table.get(entry)?.parent));

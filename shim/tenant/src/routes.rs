@@ -21,18 +21,18 @@ use crate::input::Inputs;
 use crate::registration::Registration;
 
 pub struct Routes {
-    /// In the pipe directory of the GPU that the shim was given.
+    /// The registration in the pipe directory of the GPU that the shim was given.
     pub own: Registration,
-    /// In those of other GPUs, which clients have named.
+    /// The registrations for other GPUs, whose pipe directories clients have named.
     others: RefCell<Vec<Registration>>,
-    /// For the GPU that the shim was given, as of the workload's latest start.
+    /// The limits on the GPU that the shim was given, as of the workload's latest start.
     pub limits: RefCell<Limits>,
     hello: Hello,
     inputs: Inputs,
     timeout: Option<Limit>,
 }
 
-/// The way of one client that is about to use a directory of the host's daemon.
+/// How one client gets to its server, when it has named a pipe directory of the host's daemon.
 pub struct Route {
     pub registration: Registration,
     pub hides_all_gpus: bool,
@@ -49,7 +49,8 @@ impl Routes {
         Self { own, others: RefCell::default(), limits, hello, inputs, timeout }
     }
 
-    /// Sets the limits for a start that the gate has let through, and tells what they amount to.
+    /// Sets the limits for a start that the gate has let through, and returns the share that is in
+    /// force.
     pub fn take_share(&self, passed: &Passed) -> InForce {
         let terms = passed.grant.as_ref().and_then(|grant| grant.terms.clone());
         let why_no_daemon = match (&passed.grant, &terms) {
@@ -76,9 +77,11 @@ impl Routes {
         }
     }
 
-    /// The value of the pipe variable with which a client need not ask. It is empty for none.
+    /// The value of `CUDA_MPS_PIPE_DIRECTORY` with which a client need not ask the shim where to
+    /// go. An empty value stands for an unset variable, and `None` means that every client must
+    /// ask.
     pub fn settled_value(&self) -> Option<OsString> {
-        // Its script may have changed a limit, so each client asks.
+        // A start-up script may have changed a limit, so each client must ask.
         if self.limits.borrow().bind_processes() {
             return None;
         }
@@ -140,8 +143,9 @@ impl Routes {
 }
 
 impl Route {
-    /// For a process that hides every GPU, and so needs no admission. Its `cuInit` still contacts
-    /// a server, and the daemon stops a tenant that it finds on the wrong one.
+    /// The pipe directory for a process that hides every GPU, and so needs no admission. Its
+    /// `cuInit` still contacts a server, and the daemon stops a tenant that it finds on the wrong
+    /// one.
     pub fn directory_without_asking(&self) -> OsString {
         let granted = self.registration.granted().and_then(|it| std::path::absolute(it).ok());
         granted.map_or("/dev/null".into(), Into::into)
@@ -155,14 +159,14 @@ impl Route {
         }
         let granted = PipeDirectory::at(std::path::absolute(granted)?);
         match granted.too_long() {
-            // The driver would run it outside MPS, and say nothing.
+            // With so long a path, the driver would silently run the client outside MPS.
             Some(check) => Err(Failure::new(Exit::MpsUnavailable, check)),
             None => Ok(Some(granted.path.into())),
         }
     }
 }
 
-/// However links and mounts spell them.
+/// Whether two paths lead to the same directory, even through different links or mounts.
 fn is_same(one: &Path, other: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
     one == other || identity(one).is_some_and(|it| Some(it) == identity(other))

@@ -14,7 +14,8 @@ use tokio::task::spawn_local;
 
 use super::input::{Input, Inputs};
 
-/// False for the signals that can speak of the shim itself, and those that nobody can catch.
+/// Whether `--stop-on` may name this signal. It may not name one that cannot be caught, or one that
+/// the kernel raises about the shim itself.
 pub fn can_stop_on(signal: i32) -> bool {
     let own = [
         SIGKILL, SIGSTOP, SIGILL, SIGFPE, SIGSEGV, SIGBUS, SIGTRAP, SIGSYS, SIGPIPE, SIGXFSZ,
@@ -53,7 +54,8 @@ pub fn catch(stop_on: &[i32], inputs: Inputs) -> io::Result<()> {
     Ok(())
 }
 
-/// Raised by its own write to a closed pipe or a full file, or by its group's use of the terminal.
+/// Whether the shim caused the signal itself, by writing to a closed pipe or a full file, or by its
+/// process group's use of the terminal.
 fn is_about_the_shim(signal: &siginfo) -> bool {
     signal.ssi_code == libc::SI_USER && signal.ssi_pid == std::process::id()
         || signal.ssi_code == libc::SI_KERNEL && !can_stop_on(signal.ssi_signo as i32)

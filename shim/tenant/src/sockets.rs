@@ -14,7 +14,7 @@ pub fn unguessable() -> String {
     format!("{:016x}", RandomState::new().hash_one(()))
 }
 
-/// Under a name that nobody can take first.
+/// Binds a new socket to a random name, so that nobody can take the name first. Returns both.
 pub fn bound(purpose: &str, kind: SockType) -> io::Result<(OwnedFd, String)> {
     let name = format!("mps-shim-{purpose}-{}", unguessable());
     let socket =

@@ -1,4 +1,4 @@
-//! Starts the shim's two kinds of child. `reap` collects them.
+//! Starts the workload and the resident probe. The `reap` module collects their exits.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -53,7 +53,8 @@ impl Launcher {
 
     fn command(&self, program: &OsStr) -> Command {
         let mut command = Command::new(program);
-        // In a group of its own, a signal to the shim's group does not reach it twice.
+        // The child gets its own process group, so that a signal to the shim's group does not reach
+        // it twice.
         command.envs(&self.variables).process_group(0);
         if let Some(user) = self.user {
             user.apply(&mut command);

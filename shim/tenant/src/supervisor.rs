@@ -18,7 +18,7 @@ use crate::input::Input;
 use crate::reap::{self, Change};
 use crate::{agents, gpu_opens, messages, notify, tenant};
 
-/// Breaks with the shim's own end.
+/// `Break` means that the shim exits, with this outcome.
 type Flow = ControlFlow<Outcome>;
 
 pub struct Supervisor {
@@ -67,7 +67,8 @@ impl Supervisor {
     fn scan(&mut self) -> Flow {
         let (agents, tenant) = (&mut self.agents, &self.tenant);
         let tree = tenant.processes.borrow_mut().tree(|pid| agents.has_agent(pid));
-        // After the scan, so that it is known how each client that is missing from it has ended.
+        // Closed links are read after the scan, so that the policy knows how each client that is
+        // missing from the scan has ended.
         let mut events = agents.read_all(false, tenant);
         events.extend(agents.take_in_agentless(&tree, tenant));
         events.into_iter().chain([Event::Scanned(tree)]).try_for_each(|event| self.decide(event))
@@ -88,7 +89,8 @@ impl Supervisor {
             }
             Input::GateDone(passed) => match passed.and_then(|passed| self.start(passed)) {
                 Ok(started) => {
-                    // First, so that a workload that has stopped already is known for what it is.
+                    // The policy must know the main process before `reap`, in case that has already
+                    // stopped or ended.
                     self.decide(started)?;
                     self.reap()
                 }

@@ -1,4 +1,5 @@
-//! Reads the processes in `/proc`, and remembers which are strangers so as not to read them again.
+//! Reads the processes in `/proc`. It remembers the strangers, which are those outside the tenant,
+//! so as not to read them again.
 //!
 //! A shim outside a container sees every process of the host, and so does each of its neighbours.
 
@@ -31,7 +32,8 @@ impl Scan {
 
     fn without(skipped: &BTreeMap<Entry, u64>) -> Self {
         let mut is_partial = false;
-        // A process that `hidepid` shuts us out of is none that we could signal either.
+        // A process that `hidepid` hides does not make the scan partial, since we could not signal
+        // it either.
         let mut note = |error: &io::Error| {
             is_partial |=
                 !procfs::shows_absence(error) && error.kind() != io::ErrorKind::PermissionDenied

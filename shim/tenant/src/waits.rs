@@ -13,7 +13,8 @@ pub struct Waits {
 }
 
 impl Waits {
-    /// Gives the median whenever the daemon is due to hear it.
+    /// Records a wait. Returns the median of the recent ones whenever a report to the daemon is
+    /// due.
     pub fn add(&mut self, wait: Duration, now: Instant) -> Option<Duration> {
         if self.recent.len() == BEATS_KEPT {
             self.recent.pop_front();

@@ -14,7 +14,8 @@ pub fn remember_driver(driver: Driver) {
     DRIVER.get_or_init(|| driver);
 }
 
-/// Only for a thread that then waits for the barrier, and so keeps its context current.
+/// Records the calling thread's current context. The thread must then wait for the barrier, so that
+/// the context stays current.
 pub fn note() {
     let Some(context) = DRIVER.get().and_then(|driver| driver.current_context()) else {
         return;

@@ -1,8 +1,8 @@
 //! Tells the driver's threads from the workload's.
 //!
-//! Names cannot: the thread that runs host callbacks keeps the program's own name, and parking it
-//! blocks every stream with a callback queued. What a driver thread does have is a start routine
-//! inside the driver, which glibc keeps in the thread's descriptor.
+//! Thread names are not enough: the thread that runs host callbacks keeps the program's own name,
+//! and parking it blocks every stream with a callback queued. But a driver thread's start routine
+//! is inside the driver, and glibc keeps its address in the thread's descriptor.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -30,8 +30,9 @@ pub fn remember_driver(driver: Driver) {
     }
 }
 
-/// The place is private to glibc, so a thread of ours finds its own routine there. Any other word
-/// may point into the driver by chance, as the routine's argument can.
+/// Finds which word of a thread's descriptor holds the start routine. The layout is private to
+/// glibc, so a thread of ours searches for its own routine. The exact word is needed because
+/// another may point into the driver by chance, as the routine's argument can.
 fn start_routine_index() -> Option<usize> {
     extern "C" fn search(_: *mut c_void) -> *mut c_void {
         let own = search as *const () as usize;

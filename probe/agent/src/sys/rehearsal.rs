@@ -12,7 +12,7 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_dat
 
 use super::signal;
 
-/// For a handler that waits for something in a loop.
+/// How long the copy may run, since the program's handler may wait for something in a loop.
 const PATIENCE: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_micros(200);
 const HARMLESS_CALLS: [c_long; 6] = [

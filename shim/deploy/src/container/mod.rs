@@ -13,7 +13,7 @@ pub struct Container<'a> {
     pub image: &'a str,
     pub entrypoint: &'a [String],
     pub command: &'a [String],
-    /// Each beside the option that gave it, which an error quotes.
+    /// Each setting with the option that gave it, so that an error can quote that option.
     pub settings: Vec<(&'a Flag, Setting<'a>)>,
 }
 

@@ -22,7 +22,7 @@ pub struct Mount {
     pub size: Option<u64>,
     /// `[SOURCE:]TARGET[:OPTIONS]`, if it was given so. Docker then makes a missing source.
     pub short_form: Option<String>,
-    /// It has an option with no field here, which only the short form keeps.
+    /// The mount has an option with no field here, which only the short form keeps.
     pub has_other_options: bool,
 }
 
@@ -58,7 +58,8 @@ impl Mount {
         Ok(mount)
     }
 
-    /// Gives back the options.
+    /// Reads the source and the target of a `--volume` or a `--tmpfs`, and returns its remaining
+    /// options.
     fn read_short_form<'a>(&mut self, flag: &'a Flag) -> &'a str {
         let (kind, source, rest) = match flag.value.split_once(':') {
             _ if flag.name == "tmpfs" => (MountKind::Tmpfs, None, flag.value.as_str()),

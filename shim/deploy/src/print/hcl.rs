@@ -15,7 +15,7 @@ pub fn block(header: &str, attributes: &Value, blocks: &[String]) -> String {
     format!("{header} {{\n{}}}\n", indented(&body))
 }
 
-/// Text that comes out of one evaluation of a template as it is.
+/// Escapes the text so that it survives one evaluation as an HCL template.
 pub fn literal(text: &str) -> String {
     text.replace("${", "$${").replace("%{", "%%{")
 }

@@ -182,7 +182,7 @@ impl Pod {
         self.add_volume(volume, target, false);
     }
 
-    /// Gives its name.
+    /// Adds the volume and its mount, and returns the volume's name.
     fn add_volume(&mut self, mut volume: Value, target: &str, read_only: bool) -> String {
         let volumes = &mut self.manifest["spec"]["volumes"];
         let name = format!("volume{}", volumes.as_array().map_or(0, Vec::len) + 1);

@@ -13,7 +13,7 @@ use crate::container::{Container, Mount, Plain};
 use crate::flags::{Flag, look_up};
 use crate::{Error, Run};
 
-/// The remedy for a setting that a form cannot express.
+/// The remedy for a setting that an output format cannot express.
 type Refusal = &'static str;
 
 const BY_HAND: Refusal = "leave it out here, and add what you need to the output by hand";
@@ -53,7 +53,7 @@ fn command(run: &Run) -> String {
     format!("docker {} \\\n  {}\n", run.verb(), lines.join(" \\\n  "))
 }
 
-/// `keys` gives the path for each option that a form knows.
+/// Writes a plain setting. `keys` gives the path for each option that the output format knows.
 fn put(root: &mut Value, keys: &str, flag: &Flag, plain: &Plain) -> Result<(), Refusal> {
     let place = at(root, &look_up(keys, &flag.name).ok_or(BY_HAND)?.replace('-', "_"));
     match *plain {
@@ -64,7 +64,8 @@ fn put(root: &mut Value, keys: &str, flag: &Flag, plain: &Plain) -> Result<(), R
     Ok(())
 }
 
-/// Makes the way to a place such as `logging.0.type`, where `0` is the only item of a list.
+/// Returns the value at a path such as `logging.0.type`, and creates it if need be. `0` is the only
+/// item of a list.
 fn at<'a>(root: &'a mut Value, path: &str) -> &'a mut Value {
     path.split('.').fold(root, |place, step| {
         if step == "0" && place.is_null() {
@@ -84,7 +85,7 @@ fn mount(mount: &Mount, [read_only, propagation, size]: [&str; 3]) -> Result<Val
     if mount.has_other_options { Err(BY_HAND) } else { Ok(entry) }
 }
 
-/// Rewrites every string in it, but no key.
+/// Escapes every string in `value`, but no key.
 fn escape(value: &mut Value, escaped: fn(&str) -> String) {
     match value {
         Value::String(text) => *text = escaped(text),

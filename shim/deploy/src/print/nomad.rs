@@ -19,7 +19,7 @@ const DRIVER_KEYS: &str = "add-host=extra_hosts cap-add cap-drop dns=dns_servers
     storage-opt=storage_opt.0 sysctl=sysctl.0 tty userns=userns_mode uts=uts_mode volume-driver \
     workdir=work_dir";
 const EVACUATED_STATUS: &str = "MPS_SHIM_EVACUATED_STATUS";
-/// Where a client cuts `kill_timeout` short, unless it is set up otherwise.
+/// A Nomad client cuts `kill_timeout` to this many seconds, unless it is set up otherwise.
 const USUAL_MAX_KILL_TIMEOUT: i64 = 30;
 
 struct Job {
@@ -101,7 +101,8 @@ impl Job {
         Ok(())
     }
 
-    /// The client replaces `${NAME}` in a variable and knows no escape, so the `$` comes from `meta`.
+    /// Nomad's client replaces `${NAME}` in a variable and knows no escape, so the `$` comes from
+    /// `meta`.
     fn set_variable(&mut self, name: &str, value: &str) {
         if value.contains("${") {
             self.task["meta"]["dollar"] = "$".into();
@@ -168,7 +169,7 @@ impl Job {
     }
 }
 
-/// The client evaluates a driver's settings as templates for a second time.
+/// Nomad's client evaluates a driver's settings as templates for a second time.
 fn escape_for_client(value: &mut Value) {
     match value {
         Value::String(text) => *text = literal(text),

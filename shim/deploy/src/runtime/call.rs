@@ -36,7 +36,7 @@ impl<'a> Call<'a> {
         value(self.rest, &["bundle", "b"]).unwrap_or(".".as_ref()).into()
     }
 
-    /// The container's, in a call that creates one.
+    /// The container's id, in a call that creates a container.
     pub fn id(&self) -> &str {
         self.rest.last().and_then(|word| word.to_str()).unwrap_or_default()
     }
@@ -44,7 +44,8 @@ impl<'a> Call<'a> {
     /// The file that describes an `exec`'s process, and the container's id. Engines always give both.
     pub fn process(&self) -> Option<(PathBuf, &OsStr)> {
         let (id, options) = self.rest.split_last()?;
-        // By hand, a command follows the id, and its `-p` is not ours.
+        // Only the long option is read: in a call typed by hand, a command follows the id and may
+        // have a `-p` of its own.
         let file = value(options, &["process"])?;
         Some((file.into(), id))
     }

@@ -58,7 +58,8 @@ pub async fn wire(spec: &mut Spec, bundle: &Path, id: &str, host: &Host) -> Resu
         granted => variables.extend(granted?),
     }
     if environment.get("MPS_SHIM_MPS").is_none() {
-        // With no CUDA the check would fail. With no pipe directory it is meant to.
+        // The gate would fail in a container with no CUDA, so it is switched off there. With no
+        // pipe directory, the gate is meant to fail.
         let has_pipes =
             own_pipes.is_some() || spec.mounted().any(|(_, path)| path == PIPE_DIRECTORY);
         variables.push((
@@ -94,7 +95,8 @@ pub async fn wire(spec: &mut Spec, bundle: &Path, id: &str, host: &Host) -> Resu
     Ok(true)
 }
 
-/// First, behind another init, or mounted in the place of the engine's.
+/// Whether the container runs the shim already: as its first process, behind another init, or
+/// mounted over the engine's init.
 fn has_shim(spec: &Spec, words: &[String]) -> bool {
     let starts_it =
         |pair: &[String]| is_shim(&pair[0]) && ["run", "daemon", "--"].contains(&pair[1].as_str());
@@ -104,7 +106,8 @@ fn has_shim(spec: &Spec, words: &[String]) -> bool {
         || spec.mounted().any(|(source, destination)| is_shim(source) && destination == words[0])
 }
 
-/// Otherwise the engine would say only that the shim does not exist.
+/// Refuses an image that has only musl. The engine's own error would say only that the shim does
+/// not exist.
 fn check_for_glibc(spec: &Spec, bundle: &Path) -> Result<(), Error> {
     let root = bundle.join(text(spec.at("root", "/path")));
     let has = |file: &str| root.join(file).symlink_metadata().is_ok();

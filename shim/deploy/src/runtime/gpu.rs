@@ -22,11 +22,13 @@ const MOUNTED_NAMES: &str = "/var/run/nvidia-container-devices/";
 
 pub struct Request {
     wanted: Wanted,
-    /// The names are those of `CUDA_VISIBLE_DEVICES`, which will count differently inside.
+    /// The names come from `CUDA_VISIBLE_DEVICES`, whose indices will mean other GPUs inside the
+    /// container.
     is_by_cuda: bool,
     /// NVIDIA's runtime or hook is yet to add the GPU.
     is_by_toolkit: bool,
-    /// It does not ask for `compute`, so it may only want to watch its GPUs.
+    /// The container does not ask for the `compute` capability, so it may only want to monitor its
+    /// GPUs.
     may_be_a_monitor: bool,
 }
 
@@ -69,12 +71,14 @@ impl Request {
         })
     }
 
-    /// An older toolkit gives such a container no CUDA.
+    /// Whether the container may get no CUDA, as an older toolkit gives none without the `compute`
+    /// capability.
     pub fn may_lack_cuda(&self, spec: &Spec) -> bool {
         self.may_be_a_monitor && spec.gpu_nodes().is_empty()
     }
 
-    /// For a container that mounts a pipe directory itself. If it has named no GPU, it gets that one's.
+    /// For a container that mounts a pipe directory itself. If its request leaves a choice of GPUs,
+    /// it gets those of that directory.
     pub fn follow(
         &self,
         pipes: &Path,
@@ -90,7 +94,7 @@ impl Request {
             .unwrap_or_default()
     }
 
-    /// Gives the variables that go with the GPU.
+    /// Picks a GPU, mounts its pipe directory, and returns the variables that go with it.
     pub async fn grant(
         &self,
         spec: &mut Spec,
@@ -149,7 +153,8 @@ impl Request {
         daemons::served(directory)?;
         let mut choices = daemons::candidates(directory, &self.wanted)?;
         let is_mig = |choice: &Choice| choice.uuids.iter().any(|uuid| uuid.starts_with("MIG-"));
-        // An instance's nodes can't be made here, so one can be picked only if all have come.
+        // A MIG instance's device nodes cannot be made here, so an instance can be picked only if
+        // the spec has the nodes of all candidates.
         let instances = choices.iter().filter(|it| is_mig(it)).count();
         let is_named = self.wanted.names.iter().any(|name| node_number(name).is_none());
         if !self.is_by_toolkit && !is_named && spec.mig_instances() < instances {
@@ -159,7 +164,8 @@ impl Request {
     }
 }
 
-/// Docker has turned a count into the first indices, and `all` into nodes. Its record has what was typed.
+/// Reads the user's request from Docker's record, since in the spec Docker has turned a count into
+/// the first indices, and `all` into device nodes.
 fn asked_of_docker(container: &docker::Container) -> Option<Wanted> {
     let mut wanted = None::<Wanted>;
     for request in &container.device_requests {

@@ -9,7 +9,7 @@ use crate::environment::Environment;
 use crate::tool::find;
 use crate::toolkit;
 
-/// The daemon's unit reads it too.
+/// The daemon's systemd unit reads this file too.
 const FILE: &str = "/etc/default/mps-shim";
 const RUNTIMES: [&str; 3] = [toolkit::RUNTIME, "runc", "crun"];
 /// Set for the next runtime, since NVIDIA's may be set up to call this one in turn.

@@ -24,13 +24,13 @@ impl Spec {
         })
     }
 
-    /// The paths of those that were asked for. A privileged container has all the host's, and CDI's
-    /// stand out only by having a cgroup rule of their own.
+    /// The paths of the device nodes that were asked for. A privileged container has all of the
+    /// host's nodes, and those from CDI stand out only by having a cgroup rule of their own.
     fn granted_nodes(&self) -> Vec<&str> {
         let is_privileged = self.is_privileged();
         let has_rule = |device: &Value| self.list(RULES).any(|rule| is_for(rule, device));
         let devices = self.list(DEVICES).filter(|device| !is_privileged || has_rule(device));
-        // Without root, an engine mounts them.
+        // A rootless engine adds the nodes as mounts.
         devices
             .map(|device| text(&device["path"]))
             .chain(self.mounted().map(|(_, path)| path))
@@ -90,8 +90,8 @@ fn is_for(rule: &Value, device: &Value) -> bool {
         && ["major", "minor"].iter().all(|key| rule[key] == device[key])
 }
 
-/// In a list of devices or of mounts, whose `keys` hold a node's path. A card that is missing gets a
-/// copy of the first card's entry.
+/// Leaves exactly the cards in `numbers` in a list of devices or of mounts, whose `keys` hold a
+/// node's path. A card that is missing gets a copy of the first card's entry.
 fn replace_cards(entries: &mut Vec<Value>, keys: &[&str], numbers: &BTreeSet<u32>) {
     let number_of = |entry: &Value| node_number(text(&entry[keys[0]]));
     let old: Vec<_> = entries.extract_if(.., |entry| number_of(entry).is_some()).collect();

@@ -27,7 +27,8 @@ pub fn is_pause(spec: &Spec) -> bool {
 /// Whether the user has sized, mounted or shared `/dev/shm`, rather than left it to the engine.
 pub fn has_chosen_shm(spec: &Spec) -> bool {
     let mut namespaces = spec.at("linux", "/namespaces").as_array().into_iter().flatten();
-    // Every container of a pod joins the pod's, so there that shows no choice.
+    // Every container of a pod joins the pod's IPC namespace, so there joining one is not the
+    // user's choice.
     let is_in_pod =
         pod_name(spec).is_some() || spec.annotation("io.kubernetes.cri-o.SandboxID").is_some();
     let joins_another =
@@ -39,7 +40,8 @@ pub fn has_chosen_shm(spec: &Spec) -> bool {
             let (source, options) = (text(&mount["source"]), mount["options"].as_array());
             let size =
                 options.into_iter().flatten().map(text).find(|option| option.starts_with("size="));
-            // Docker keeps it there only if other containers may join it, which an engine can make the default.
+            // Docker keeps `/dev/shm` at this path only in the `shareable` IPC mode. That is the
+            // user's choice unless it is the engine's default.
             let is_shareable = source.ends_with("/mounts/shm")
                 && Dockerd::find()
                     .setting("default-ipc-mode")
@@ -51,7 +53,7 @@ pub fn has_chosen_shm(spec: &Spec) -> bool {
         })
 }
 
-/// The shim's settings that follow from them.
+/// The shim's variables that follow from the container's name, stop signal and grace period.
 pub fn variables(
     spec: &Spec,
     bundle: &Path,
@@ -87,8 +89,9 @@ pub fn variables(
     Ok(variables)
 }
 
-/// Docker puts none of this in the spec. The files that it mounts lead to its records, but under
-/// `--network container:X` they are X's.
+/// Reads Docker's own record, since Docker puts neither the name nor the stop settings in the spec.
+/// The files that it mounts lead to its records, but under `--network container:X` they are X's, so
+/// the directory is chosen by `id`.
 pub fn docker_record(spec: &Spec, id: &str) -> Option<docker::Container> {
     let mut sources = spec
         .mounted()

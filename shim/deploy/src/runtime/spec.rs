@@ -40,7 +40,7 @@ pub struct Process {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Changes {
-    /// The engine's value and ours, of those that say where MPS and the GPU are.
+    /// For each variable that the runtime has set, the engine's value and ours.
     pub variables: BTreeMap<String, (Option<String>, String)>,
     pub has_shim: bool,
 }
@@ -62,7 +62,8 @@ impl Spec {
         self.other.get(section).and_then(|value| value.pointer(pointer)).unwrap_or(&Value::Null)
     }
 
-    /// In the place of any other mount there, so that those below it stay in sight.
+    /// Adds a bind mount. It takes the position of any other mount at that destination, so that
+    /// mounts below it stay visible.
     pub(super) fn bind(&mut self, source: &Path, destination: &str, access: &str) {
         let (source, options) = (source.to_string_lossy(), ["rbind", "rprivate", access]);
         let mount = json!({ "type": "bind", "source": source, "destination": destination, "options": options });
@@ -96,7 +97,8 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     parsed.map_err(|why| Error::File(path.into(), why))
 }
 
-/// In place, which keeps the file's owner and mode. The engine writes it anew for each start.
+/// Overwrites the file in place, which keeps its owner and mode. The engine writes it anew for each
+/// start.
 pub fn store(path: &Path, value: &impl Serialize) -> Result<(), Error> {
     let written =
         serde_json::to_vec(value).map_err(io::Error::from).and_then(|bytes| fs::write(path, bytes));

@@ -56,10 +56,10 @@ struct Watched {
 
 struct Decoy {
     path: PathBuf,
-    /// Tells the time of its last close.
+    /// Receives the time at which the decoy's last writer closed it.
     released: Receiver<f64>,
-    /// Ours until the victim has its own. Linux can report a hang-up to a poll that coincides with
-    /// the first writer's open.
+    /// The witness's own write end, kept open until the victim has one. Linux can report a hang-up
+    /// to a poll that coincides with the first writer's open.
     first_writer: Option<File>,
     _directory: TempDir,
 }
@@ -105,9 +105,10 @@ impl Holds {
                 }
             };
         }
-        // Only the victim's death may start the count, whatever else ended the talk.
+        // Only the victim's death may start the end of its hold, even if the requests ended for
+        // another reason.
         await_hangup(&socket);
-        let event = victim.hold.take().map(|hold| self.see_off(&victim, hold));
+        let event = victim.hold.take().map(|hold| self.end_hold(&victim, hold));
         lock(&self.free_words).extend(victim.place.take().map(|place| place.word));
         event.iter().for_each(announce);
     }
@@ -125,12 +126,12 @@ impl Holds {
     fn check(&self, victim: &mut Victim) -> Answer<()> {
         let (place, hold) = victim.place.as_mut().zip(victim.hold.as_ref()).ok_or("not held")?;
         place.decoy.first_writer = None;
-        let stamp = self.look(place.word)?;
+        let stamp = self.read_stamp(place.word)?;
         victim.is_seen = (hold.began..now()).contains(&stamp.time);
         victim.is_seen.then_some(()).ok_or("the observer does not see the victim's kernels".into())
     }
 
-    fn see_off(&self, victim: &Victim, Hold { name, queue, descriptors, .. }: Hold) -> Event {
+    fn end_hold(&self, victim: &Victim, Hold { name, queue, descriptors, .. }: Hold) -> Event {
         let died = Instant::now();
         let place =
             victim.place.as_ref().filter(|_| victim.is_seen).ok_or("its work is not watched");
@@ -153,7 +154,7 @@ impl Holds {
         // A kernel that was launched just before the death may not have begun.
         sleep(QUIET);
         loop {
-            let Stamp { time, age } = self.look(word)?;
+            let Stamp { time, age } = self.read_stamp(word)?;
             if age >= QUIET.as_secs_f64() {
                 return Ok(time);
             }
@@ -162,8 +163,8 @@ impl Holds {
         }
     }
 
-    fn look(&self, word: usize) -> Answer<Stamp> {
-        self.observe(|observer| observer.look(word))
+    fn read_stamp(&self, word: usize) -> Answer<Stamp> {
+        self.observe(|observer| observer.read_stamp(word))
     }
 
     fn observe<T>(&self, ask: impl FnOnce(&mut Observer) -> Answer<T>) -> Answer<T> {

@@ -19,7 +19,8 @@ use serde::de::DeserializeOwned;
 use super::protocol::{self, Answer, Place, Request, SOCKET};
 use crate::PATIENCE;
 
-/// A dying process closes its descriptors from the highest down, and the driver's may block.
+/// Our descriptors go above the driver's, because a dying process closes its descriptors from the
+/// highest down, and closing the driver's may block.
 const ABOVE_THE_DRIVERS: RawFd = 512;
 
 pub struct Link {
@@ -33,9 +34,9 @@ impl Link {
     pub fn open(directory: &Path) -> Result<Self, Failure> {
         let socket = UnixStream::connect(directory.join(SOCKET))?;
         socket.set_read_timeout(Some(2 * PATIENCE))?;
-        let socket = lift(socket.into())?;
+        let socket = move_above_driver(socket.into())?;
         let Place { decoy, memory, word } = ask(&socket, &Request::Place, &[])?;
-        mem::forget(lift(File::options().write(true).open(decoy)?.into())?);
+        mem::forget(move_above_driver(File::options().write(true).open(decoy)?.into())?);
         Ok(Self { socket, memory: IpcHandle(memory[..].try_into()?), word })
     }
 
@@ -61,7 +62,7 @@ impl Link {
     }
 }
 
-fn lift(file: OwnedFd) -> Result<OwnedFd, Failure> {
+fn move_above_driver(file: OwnedFd) -> Result<OwnedFd, Failure> {
     fcntl_dupfd_cloexec(file, ABOVE_THE_DRIVERS).map_err(|error| {
         let message =
             format!("cannot use descriptor {ABOVE_THE_DRIVERS}: {error}; raise ulimit -n");

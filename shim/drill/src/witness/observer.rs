@@ -18,7 +18,7 @@ use super::protocol::{Answer, now};
 use crate::worker::Worker;
 use crate::{LONGEST_QUEUE, PATIENCE};
 
-/// One for each victim at a time, which is more than a server has places.
+/// A word of memory for each live victim. There are more words than a server has client slots.
 pub const VICTIMS_WORDS: std::ops::Range<usize> = 1..128;
 const CLOCK_WORD: usize = 0;
 const CLOCK_SAMPLES: usize = 8;
@@ -49,19 +49,20 @@ fn answer(worker: &Worker) -> Result<bool, Failure> {
     let handle = worker.memory.export(&worker.context)?;
     // New memory holds anything, which could pass for a time in the future.
     VICTIMS_WORDS.into_iter().try_for_each(|word| worker.launch(word, Duration::ZERO))?;
-    look(worker, CLOCK_WORD)?;
+    read_stamp(worker, CLOCK_WORD)?;
     say(&Ok(&handle.0[..]))?;
     for line in io::stdin().lines() {
         match line?.as_str() {
             LEAVE => return Ok(true),
-            word => say(&Ok(look(worker, word.parse()?)?))?,
+            word => say(&Ok(read_stamp(worker, word.parse()?)?))?,
         }
     }
     Ok(false)
 }
 
-/// The clocks drift, so they are compared anew each time. The quickest sample is the closest.
-fn look(worker: &Worker, word: usize) -> mps_shim_probe::Result<Stamp> {
+/// Reads a word's stamp, and converts it to the host's clock. The two clocks drift, so they are
+/// compared anew each time, and the quickest sample is the most accurate.
+fn read_stamp(worker: &Worker, word: usize) -> mps_shim_probe::Result<Stamp> {
     let read = |word| worker.memory.read(&worker.context, word);
     let mut samples = [(0.0, 0); CLOCK_SAMPLES];
     for sample in &mut samples {
@@ -84,7 +85,7 @@ fn say(answer: &Answer<impl Serialize>) -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string(answer)?)
 }
 
-/// The witness's side of it. After one failure it must not be asked again.
+/// The witness's handle on the observer process. After one failure it must not be asked again.
 pub struct Observer {
     child: Child,
     answers: Receiver<String>,
@@ -92,9 +93,10 @@ pub struct Observer {
 }
 
 impl Observer {
-    /// With no pipe directory, it goes where this process's variables lead.
+    /// With no pipe directory, the observer uses the one that this process's variables lead to.
     pub fn start(pipes: Option<&Path>) -> Answer<Self> {
-        let mut observer = Self::spawn(pipes).map_err(|error| format!("no observer: {error}"))?;
+        let mut observer =
+            Self::spawn(pipes).map_err(|error| format!("cannot start the observer: {error}"))?;
         observer.memory = observer.next()?;
         Ok(observer)
     }
@@ -115,7 +117,7 @@ impl Observer {
         Ok(Self { child, answers, memory: Vec::new() })
     }
 
-    pub fn look(&mut self, word: usize) -> Answer<Stamp> {
+    pub fn read_stamp(&mut self, word: usize) -> Answer<Stamp> {
         self.tell(word);
         self.next()
     }

@@ -11,7 +11,7 @@ use nix::time::{ClockId, clock_gettime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// In the witness's directory.
+/// The name of the socket in the witness's directory.
 pub const SOCKET: &str = "witness";
 const LONGEST_MESSAGE: usize = 8192;
 

@@ -1,4 +1,4 @@
-//! Holds the memory limit that was asked for against the one in force.
+//! Compares the memory limit that was asked for with the one in force.
 
 mod syntax;
 
@@ -26,7 +26,7 @@ pub(super) fn needs_a_context() -> bool {
     limits.iter().any(|limit| limit.bytes < ROOMY || !limit.has_unit || is_mig(&limit.device))
 }
 
-/// With no GPUs, only the text is judged.
+/// Checks the limit on these GPUs. With no GPUs, only its syntax is checked.
 pub(super) fn check(gpus: &[SeenGpu]) -> Check {
     let id = Id::MemoryLimit;
     let in_force: String = gpus.iter().filter_map(room_on).collect();
@@ -153,7 +153,8 @@ fn find<'a>(device: &Device, gpus: &'a [SeenGpu]) -> Option<&'a SeenGpu> {
     }
 }
 
-/// The free figure is the least of this limit, the daemon's and what the neighbours leave.
+/// Describes the memory that a process can allocate: the least of its own limit, the daemon's limit
+/// and what the neighbours leave.
 fn room_on(gpu: &SeenGpu) -> Option<String> {
     let context = gpu.context.as_ref()?;
     Some(format!(

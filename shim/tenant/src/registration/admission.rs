@@ -21,9 +21,10 @@ use crate::messages;
 
 /// A daemon has this long to answer before the log says so, however short the start timeout is.
 const USUAL_SILENCE: Duration = Duration::from_secs(1);
-/// How often a silence is looked into.
+/// How often the timeout and the standing orders are checked while the daemon does not answer.
 const RECHECK: Duration = Duration::from_millis(250);
-/// How long an order that may be this tenant's delays it. A restarting daemon is back by then.
+/// How long the start is delayed by a standing order that may be meant for this tenant. A
+/// restarting daemon is back by then.
 const LONGEST_DOUBT: Duration = Duration::from_secs(10);
 const NEEDS_RESERVATION: &str = "only the daemon can reserve this tenant's memory budget";
 const ASK_HOST: &str = "see `mps-shim ps` on the host, or wait longer with --start-timeout";
@@ -64,7 +65,8 @@ impl Host for Registration {
 }
 
 impl Registration {
-    /// For a client that waits in `cuInit`. Gives the pipe directory that it is to use.
+    /// Gets admission for a client that waits in `cuInit`, and returns the pipe directory that it
+    /// is to use.
     pub async fn admit_client(&self, timeout: Option<Limit>) -> Result<PathBuf, Failure> {
         let _turn = self.0.asking.lock().await;
         loop {
@@ -78,8 +80,9 @@ impl Registration {
         }
     }
 
-    /// For a client that has attached without waiting. It is too late for a queue, so only a standing
-    /// order turns it away, and only if the tenant does not run here yet. `Err` has the reason.
+    /// Decides on a client that has attached without waiting for admission. It is too late to
+    /// queue, so only a standing order turns it away, and only if the tenant does not run here yet.
+    /// `Err` has the reason.
     pub fn admit_unasked(&self) -> Result<(), String> {
         if self.running_notice().is_some() {
             return Ok(());
@@ -102,7 +105,8 @@ impl Registration {
         }
     }
 
-    /// `None`, after a pause, if the connection closes first. A full daemon closes it unanswered.
+    /// Waits for the daemon's grant. Returns `None`, after a pause, if the connection closes first,
+    /// as it does when the daemon is full.
     async fn await_answer(
         &self,
         connection: &Connection,
@@ -144,7 +148,8 @@ impl Registration {
         }
     }
 
-    /// Gives an isolation that the log has not told of yet.
+    /// Records the answer. Returns the reason for the tenant's isolation, if that is new and should
+    /// be logged.
     fn remember(&self, answer: &Admission) -> Option<String> {
         let mut past = self.0.past.borrow_mut();
         let before = past.isolation.clone();
@@ -167,7 +172,7 @@ impl Registration {
         }
     }
 
-    /// `None`, after a pause, if they say to wait.
+    /// Returns `None`, after a pause, if the standing orders say to wait.
     async fn follow_standing_orders(&self, wait: &mut Wait) -> Result<Option<Grant>, Failure> {
         let (orders, past) = (orders::read(&self.0.directory), self.0.past.borrow().clone());
         let identity = || Identity::of_this_process(&self.0.hello);
@@ -180,7 +185,7 @@ impl Registration {
             Ruling::Cordoned(reason) => return self.await_daemon(&reason, true, wait).await,
             Ruling::NeedsDaemon(reason) => return self.await_daemon(&reason, false, wait).await,
             Ruling::Doubtful(reason) => {
-                if wait.delay_start(self.absence(&reason), LONGEST_DOUBT).await {
+                if wait.delay_start(self.daemon_absent(&reason), LONGEST_DOUBT).await {
                     return Ok(None);
                 }
             }
@@ -188,7 +193,8 @@ impl Registration {
         Ok(Some(Grant { cell_directory: past.cell_directory, has_room: false, terms: past.terms }))
     }
 
-    /// One that it has lasts as long as the shim does, and the next daemon knows of it.
+    /// Whether the tenant has a memory budget that no daemon has reserved yet. A reservation lasts
+    /// as long as the shim does, and the next daemon knows of it.
     fn needs_reservation(&self, orders: &orders::Orders) -> bool {
         let has_budget = self.0.hello.share.budget_bytes.is_some()
             || orders.as_ref().is_ok_and(|it| it.has_default_budget);
@@ -201,13 +207,13 @@ impl Registration {
         is_cordon: bool,
         wait: &mut Wait,
     ) -> Result<Option<Grant>, Failure> {
-        let check = self.absence(reason);
+        let check = self.daemon_absent(reason);
         if is_cordon { wait.note_cordon(check) } else { wait.note(check) }?;
         wait.pause().await;
         Ok(None)
     }
 
-    fn absence(&self, reason: &str) -> Check {
+    fn daemon_absent(&self, reason: &str) -> Check {
         let (directory, reason) = (&self.0.directory, printable(reason));
         let detail = format!("{reason}; `mps-shim daemon` does not answer in {directory:?}");
         let removed = PipeDirectory::at(directory.clone()).removed();
@@ -221,7 +227,7 @@ impl Registration {
     }
 }
 
-/// A client may die while it waits, and must then leave no question behind in the daemon's queue.
+/// A client may die while it waits, and must then leave no request behind in the daemon's queue.
 struct WithdrawUnlessAdmitted<'a>(&'a Registration);
 
 impl Drop for WithdrawUnlessAdmitted<'_> {

@@ -24,11 +24,12 @@ pub enum DialError {
     NoDaemon,
     /// A daemon is there, but has no room for a connection now.
     Busy,
-    /// Its socket exists, and this process cannot use it.
+    /// The daemon's socket exists, but this process cannot use it.
     Unreachable(Errno),
 }
 
-/// Answers name no question, so a connection has only one at a time.
+/// An answer does not say which request it is for, so a connection has only one request for
+/// admission open at a time.
 pub struct Connection {
     socket: AsyncFd<OwnedFd>,
     has_asked: Cell<bool>,
@@ -62,13 +63,15 @@ impl Connection {
         })
     }
 
-    /// Gives the latest answer to `Starting`, which it first sends if that has not yet succeeded.
+    /// Requests admission by sending `Starting`, unless that has been sent already, and returns the
+    /// latest answer.
     pub fn ask(&self) -> Option<Admission> {
         self.has_asked.set(self.has_asked.get() || self.send(&Notice::Starting, &[]));
         self.answer.borrow().clone()
     }
 
-    /// Makes way for a new question. One that is still open stays, since its answer is yet to come.
+    /// Lets the next `ask` send a new request. A request that is still open stays, since its answer
+    /// is yet to come.
     pub fn forget_final_answer(&self) {
         if !self.is_question_open() {
             self.has_asked.set(false);

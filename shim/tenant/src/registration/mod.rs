@@ -32,7 +32,7 @@ use crate::messages;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// Between two looks for a daemon, by a shim that has no client.
+/// The longest pause between two attempts to reach a daemon, for a shim that has no client.
 const LONGEST_IDLE_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
@@ -46,7 +46,8 @@ struct Shared {
     phase: RefCell<Phase>,
     past: RefCell<PastAnswers>,
     clients: RefCell<BTreeMap<Pid, Client>>,
-    /// Held by the client that asks for admission. The others then find it given.
+    /// Locked by the client that asks for admission. The other clients wait, and then find it
+    /// granted.
     asking: Mutex<()>,
     is_introducing: Cell<bool>,
     redialer: Cell<Option<JoinHandle<()>>>,
@@ -57,9 +58,11 @@ struct Shared {
 enum Phase {
     /// The tenant neither uses this GPU nor waits for it, and keeps no connection.
     Idle,
-    /// It waits for admission. Only the task that waits may connect, so that it sees every answer.
+    /// The tenant waits for admission. Only the task that waits may connect, so that it sees every
+    /// answer.
     Starting,
-    /// It may run here. The string names its cell's directory, and `None` the common server.
+    /// The tenant may run here. The string names its cell's directory, and `None` the common
+    /// server.
     Admitted(Option<String>),
     /// A client attached without waiting for admission. The daemon is told that the tenant runs
     /// here, so that it can stop it.
@@ -70,7 +73,7 @@ struct Client {
     process: rc::Weak<Process>,
     uvm: Weak<[OwnedFd]>,
     is_introduced: bool,
-    /// The daemon on this connection has its descriptors.
+    /// The daemon on the current connection has confirmed that it has the client's descriptors.
     is_covered: bool,
     is_stuck: bool,
     limit: Option<ClientLimit>,
@@ -103,7 +106,7 @@ impl Registration {
         &self.0.directory
     }
 
-    /// The pipe directory to which its clients belong, once it has been admitted.
+    /// The pipe directory that the tenant's clients must use, once the tenant has been admitted.
     pub fn granted(&self) -> Option<PathBuf> {
         match &*self.0.phase.borrow() {
             Phase::Admitted(Some(cell)) => Some(self.0.directory.join(cell)),
@@ -123,7 +126,7 @@ impl Registration {
         self.await_next_daemon();
     }
 
-    /// Gives up its admission, or its place in the queue.
+    /// Gives up the tenant's admission, or its place in the queue.
     pub fn withdraw(&self) {
         self.0.phase.replace(Phase::Idle);
         self.0.past.borrow_mut().terms = None;
@@ -172,7 +175,7 @@ impl Registration {
         self.0.connection.borrow().clone()
     }
 
-    /// The connection that there is, or else a new one.
+    /// Returns the current connection, or else makes a new one.
     fn connect(&self) -> Result<Rc<Connection>, DialError> {
         if let Some(connection) = self.connection() {
             return Ok(connection);
@@ -201,7 +204,8 @@ impl Registration {
         }
     }
 
-    /// Under anybody else's control daemon nothing is tried, so that the shim stays asleep.
+    /// Starts trying to reconnect if there is no connection. Under a control daemon that is not
+    /// ours nothing is tried, so that the shim stays asleep.
     fn await_next_daemon(&self) {
         let has_met_one = self.0.past.borrow().has_any;
         if self.connection().is_none()
@@ -238,12 +242,12 @@ impl Registration {
                     .borrow()
                     .keys()
                     .copied()
-                    .find(|&pid| Some(number(pid)) == largest);
+                    .find(|&pid| Some(client_id(pid)) == largest);
                 Event::OverBudget { reason: printable(&reason), largest }
             }
             Directive::Covered { client } => {
                 let mut clients = self.0.clients.borrow_mut();
-                let named = clients.iter_mut().filter(|(pid, _)| number(**pid) == client);
+                let named = clients.iter_mut().filter(|(pid, _)| client_id(**pid) == client);
                 return named.for_each(|(_, client)| client.is_covered = true);
             }
             Directive::Blame(Blame::You | Blame::Unknown)
@@ -253,8 +257,9 @@ impl Registration {
         let _ = self.0.inputs.send(Input::Event(event));
     }
 
-    /// Descriptors in the queue of a stopped daemon would pin their clients' memory for as long as
-    /// it is stopped. So they go only to one that has read everything before them.
+    /// Sends the daemon each client's descriptors, but only once it has read all earlier messages.
+    /// In the queue of a stopped daemon, they would pin the clients' memory for as long as it is
+    /// stopped.
     fn introduce_clients(&self) {
         if self.introduce_next() && !self.0.is_introducing.replace(true) {
             let this = self.clone();
@@ -269,7 +274,7 @@ impl Registration {
         }
     }
 
-    /// Gives whether any client is left to introduce.
+    /// Introduces the next client if the daemon is ready, and returns whether any is left.
     fn introduce_next(&self) -> bool {
         let Some(connection) = self.connection() else { return false };
         let mut clients = self.0.clients.borrow_mut();
@@ -282,26 +287,27 @@ impl Registration {
             if let Some((process, uvm)) = client.process.upgrade().zip(client.uvm.upgrade()) {
                 let all: Vec<_> =
                     process.pidfd().into_iter().chain(&*uvm).map(AsRawFd::as_raw_fd).collect();
-                connection.send(&Notice::Attached { client: number(*pid) }, &all);
+                connection.send(&Notice::Attached { client: client_id(*pid) }, &all);
             }
             if client.is_stuck {
-                connection.send(&Notice::Stuck { client: number(*pid), is_stuck: true }, &[]);
+                connection.send(&Notice::Stuck { client: client_id(*pid), is_stuck: true }, &[]);
             }
             if let Some(limit) = client.limit.clone() {
-                connection.send(&Notice::Limited { client: number(*pid), limit }, &[]);
+                connection.send(&Notice::Limited { client: client_id(*pid), limit }, &[]);
             }
         }
         waiting.next().is_some()
     }
 
-    /// A notice for which the daemon has no room is lost. It finds deaths and faults by itself too.
+    /// A notice is lost if the daemon's queue is full. The daemon also finds deaths and faults by
+    /// itself.
     fn send(&self, notice: &Notice) -> bool {
         self.connection().is_some_and(|connection| connection.send(notice, &[]))
     }
 }
 
-/// What the daemon is to call a client by.
-fn number(pid: Pid) -> u64 {
+/// The id of a client in messages to and from the daemon.
+fn client_id(pid: Pid) -> u64 {
     pid.as_raw() as u64
 }
 

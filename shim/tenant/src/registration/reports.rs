@@ -7,7 +7,7 @@ use mps_shim_policy::Note;
 use mps_shim_protocol::host::{ClientLimit, Notice};
 use nix::unistd::Pid;
 
-use super::{Registration, number};
+use super::{Registration, client_id};
 
 /// In bytes, so that a message fits in one packet however it is escaped.
 const LONGEST_TEXT: usize = 600;
@@ -16,17 +16,17 @@ impl Registration {
     pub fn pass_on(&self, note: &Note) {
         match *note {
             Note::Fault { pid, code } if self.0.clients.borrow().contains_key(&pid) => {
-                self.send(&Notice::Faulted { client: number(pid), code });
+                self.send(&Notice::Faulted { client: client_id(pid), code });
             }
             Note::LongWait { pid, is_waiting } => self.tell_if_stuck(pid, is_waiting),
             Note::Stuck(pid) => self.tell_if_stuck(pid, true),
             Note::Departed { pid, kind, .. } => {
                 let client = self.0.clients.borrow_mut().remove(&pid);
                 if client.is_some_and(|client| client.is_introduced) {
-                    self.send(&Notice::Departed { client: number(pid), how: kind });
+                    self.send(&Notice::Departed { client: client_id(pid), how: kind });
                 }
             }
-            Note::Released(pid) => _ = self.send(&Notice::Released { client: number(pid) }),
+            Note::Released(pid) => _ = self.send(&Notice::Released { client: client_id(pid) }),
             Note::Stopping { ref cause, .. } => {
                 self.send(&Notice::Stopping { cause: shortened(&cause.to_string()) });
             }
@@ -37,23 +37,25 @@ impl Registration {
     fn tell_if_stuck(&self, pid: Pid, is_stuck: bool) {
         if let Some(client) = self.0.clients.borrow_mut().get_mut(&pid) {
             client.is_stuck = is_stuck;
-            client.is_covered &= self.send(&Notice::Stuck { client: number(pid), is_stuck });
+            client.is_covered &= self.send(&Notice::Stuck { client: client_id(pid), is_stuck });
         }
     }
 
     pub fn report_wait(&self, median: Duration) {
-        // They would pile up in the queue of a stopped daemon, and leave no room for what matters.
+        // These reports would fill the queue of a stopped daemon, and leave no room for more
+        // important ones.
         if self.connection().is_some_and(|it| !it.has_unread()) {
             self.send(&Notice::Waited { micros: median.as_micros() as u64 });
         }
     }
 
-    /// For a client that has not been introduced yet, it goes out with the introduction.
+    /// If the client has not been introduced to the daemon yet, its limit is sent with the
+    /// introduction.
     pub fn report_limit(&self, pid: Pid, limit: ClientLimit) {
         if let Some(client) = self.0.clients.borrow_mut().get_mut(&pid) {
             client.limit = Some(limit.clone());
             if client.is_introduced {
-                self.send(&Notice::Limited { client: number(pid), limit });
+                self.send(&Notice::Limited { client: client_id(pid), limit });
             }
         }
     }

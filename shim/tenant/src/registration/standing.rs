@@ -6,7 +6,8 @@ use mps_shim_protocol::host::{Admission, Hello, RestrictedTenant};
 use mps_shim_protocol::share::Terms;
 use mps_shim_serve::orders::Orders;
 
-/// What this shim was told itself. A daemon of the first release leaves no orders in a file.
+/// The answers that daemons have given this shim. They are needed because a daemon of the first
+/// release leaves no orders in a file.
 #[derive(Clone, Default)]
 pub struct PastAnswers {
     pub has_any: bool,
@@ -16,7 +17,7 @@ pub struct PastAnswers {
     pub cell_directory: Option<String>,
     /// Why the tenant is isolated, if the last grant said that it is.
     pub isolation: Option<String>,
-    /// Those of the last grant.
+    /// The terms of the last grant.
     pub terms: Option<Terms>,
 }
 
@@ -34,7 +35,7 @@ impl PastAnswers {
     }
 }
 
-/// What a shim can know of the name that the daemon gives it.
+/// What the shim can find out about its own tenant, to tell whether a standing order names it.
 pub struct Identity {
     name: Option<String>,
     host_name: String,
@@ -94,7 +95,7 @@ impl Identity {
 /// What the orders tell a tenant to do. Each string is the reason, for the log.
 #[derive(Debug, PartialEq)]
 pub enum Ruling {
-    /// In the cell of the last grant, if that gave one.
+    /// Start, in the cell of the last grant if that gave one.
     Start,
     Refused(String),
     Cordoned(String),
@@ -108,7 +109,8 @@ pub fn cordon<'a>(orders: &'a Orders, past: &'a PastAnswers) -> Option<&'a Strin
     orders.as_ref().ok().and_then(|orders| orders.cordon.as_ref()).or(past.cordon.as_ref())
 }
 
-/// `cell` is that of `--cell`. The identity is asked for only if some tenant is restricted.
+/// Applies the standing orders. `cell` is the value of `--cell`, and `identity` is called only if
+/// some tenant is restricted.
 pub fn rule(
     orders: &Orders,
     past: &PastAnswers,

@@ -7,7 +7,7 @@ use tokio::process::Command;
 use toml_edit::{Array, Item};
 
 use super::toml::Document;
-use super::{Edit, NAME, file, names_another};
+use super::{Edit, NAME, conflicting_entry, file};
 use crate::tool;
 
 const USUAL_FILE: &str = "/etc/containerd/config.toml";
@@ -44,7 +44,7 @@ pub fn edit(file: &Path, old: &str, link: &str, release: Release) -> Result<Edit
     }
     let mut own = Document::parse(file, old)?;
     refuse_if_generated(&own, old)?;
-    let settings = Settings::around(&own, old, release)?;
+    let settings = Settings::containing(&own, old, release)?;
     let version = version_of(&own).or(settings.version).or(own.is_empty().then_some(2));
     let plugin = match version {
         None | Some(..2) => {
@@ -58,7 +58,7 @@ pub fn edit(file: &Path, old: &str, link: &str, release: Release) -> Result<Edit
     {
         let found = settings.find(&[&["runtimes", NAME], keys].concat());
         if let Some((document, other)) = found.filter(|it| it.1.as_str() != Some(ours)) {
-            return Err(names_another(&document.file, other.to_string().trim()));
+            return Err(conflicting_entry(&document.file, other.to_string().trim()));
         }
     }
 
@@ -84,7 +84,7 @@ pub fn edit(file: &Path, old: &str, link: &str, release: Release) -> Result<Edit
 
 /// The runtime's program in this file and those that it imports.
 pub fn program(file: &Path, text: &str, release: Release) -> Result<Option<String>, String> {
-    let settings = Settings::around(&Document::parse(file, text)?, text, release)?;
+    let settings = Settings::containing(&Document::parse(file, text)?, text, release)?;
     let found = settings.find(&["runtimes", NAME, "options", "BinaryName"]);
     Ok(found.and_then(|(_, program)| program.as_str()).map(Into::into))
 }
@@ -135,17 +135,19 @@ fn extend_template(file: &Path, old: &str, link: &str) -> Edit {
 /// All the files that containerd reads, in its order.
 struct Settings {
     documents: Vec<Document>,
-    /// The main file's.
+    /// The `version` of the main file.
     version: Option<i64>,
     /// From containerd 2 the files' CRI tables are merged. Before that, the last one is all that counts.
     are_merged: bool,
-    /// Before 1.7, containerd looks for such a pattern's files from wherever it was started.
+    /// `imports` has a relative pattern, which containerd before 1.7 resolves from the directory
+    /// that it was started in.
     has_unreliable_imports: bool,
 }
 
 impl Settings {
-    /// `own` is the main file, or one that a main file in a usual place imports.
-    fn around(own: &Document, text: &str, release: Release) -> Result<Self, String> {
+    /// Loads all the files that containerd reads along with `own`, which is the main file or one
+    /// that a main file in a usual place imports.
+    fn containing(own: &Document, text: &str, release: Release) -> Result<Self, String> {
         let directory = path::absolute(&own.file).unwrap_or_default().with_file_name("");
         let above = Some(directory.with_file_name("config.toml")).filter(|it| it.exists());
         let mains = above.iter().map(PathBuf::as_path).chain([USUAL_FILE.as_ref()]);

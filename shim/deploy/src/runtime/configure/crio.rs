@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::toml::Document;
-use super::{Edit, NAME, file, names_another};
+use super::{Edit, NAME, conflicting_entry, file};
 use crate::tool;
 
 const HANDLERS: [&str; 3] = ["crio", "runtime", "runtimes"];
@@ -22,7 +22,7 @@ pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
     let monitor = monitor_in_use(&all).or_else(installed_monitor);
     own.set_if_missing(&HANDLER, "runtime_path", link)?;
     own.set_if_missing(&HANDLER, "runtime_type", "oci")?;
-    // Without one, CRI-O looks on PATH, and does not start if conmon is not there.
+    // Without a `monitor_path`, CRI-O looks on PATH, and does not start if conmon is not there.
     if setting(&own, NAME, "monitor_path").is_none() {
         own.set(&HANDLER, "monitor_path", monitor.as_deref().unwrap_or(PACKAGED_MONITOR))?;
     }
@@ -30,7 +30,7 @@ pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
     for document in [&own].into_iter().chain(&later).filter(|it| it.get(&HANDLER).is_some()) {
         let program = setting(document, NAME, "runtime_path");
         if program != Some(link) {
-            return Err(names_another(&document.file, program.unwrap_or("or none")));
+            return Err(conflicting_entry(&document.file, program.unwrap_or("or none")));
         }
     }
     let obstacle =
@@ -48,7 +48,7 @@ pub fn program(file: &Path) -> Result<Option<String>, String> {
     Ok(program)
 }
 
-/// Those that CRI-O reads before this file, and those that it reads after.
+/// The files that CRI-O reads before this one, and those that it reads after.
 fn other_files(file: &Path) -> (Vec<PathBuf>, Vec<PathBuf>) {
     let Some(directory) = file::drop_in_directory(file) else {
         return (Vec::new(), file::drop_ins(&file.with_added_extension("d")));
@@ -63,7 +63,7 @@ fn setting<'a>(document: &'a Document, handler: &str, key: &str) -> Option<&'a s
     document.get(&[&HANDLERS[..], &[handler, key]].concat())?.as_str().filter(|it| !it.is_empty())
 }
 
-/// That of the default handler, or else of any.
+/// The path of conmon that the default handler uses, or else that any handler uses.
 fn monitor_in_use(documents: &[&Document]) -> Option<String> {
     let newest_first = || documents.iter().rev();
     let general = |key| newest_first().find_map(|it| it.get(&["crio", "runtime", key])?.as_str());

@@ -6,20 +6,22 @@ use std::path::Path;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Edit, NAME, file, names_another};
+use super::{Edit, NAME, conflicting_entry, file};
 use crate::dockerd::Dockerd;
 
 pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
     let body = old.trim_start_matches('\u{feff}').trim();
     let text = match body {
         "" => format!("{:#}\n", json!({ "runtimes": { NAME: { "path": link } } })),
-        body => splice(old, body, &with(body, "the file", &["runtimes", NAME, "path"], link)?),
+        body => {
+            splice(old, body, &with_member(body, "the file", &["runtimes", NAME, "path"], link)?)
+        }
     };
     let parsed = serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}'));
     let parsed = parsed
         .map_err(|why| format!("it would be no valid JSON ({why}); add the runtime by hand"))?;
     if let Some(other) = parsed["runtimes"][NAME]["runtimeType"].as_str() {
-        return Err(names_another(file, other));
+        return Err(conflicting_entry(file, other));
     }
     let dockerd = Dockerd::find();
     let conflicts =
@@ -36,7 +38,7 @@ pub fn program(text: &str) -> Option<String> {
 }
 
 /// The text of `object`, with the member at these keys set to `value`.
-fn with(object: &str, title: &str, keys: &[&str], value: &str) -> Result<String, String> {
+fn with_member(object: &str, title: &str, keys: &[&str], value: &str) -> Result<String, String> {
     let nested =
         |keys: &[&str]| keys.iter().rev().fold(json!(value), |inner, key| json!({ *key: inner }));
     let Some((key, rest)) = keys.split_first() else {
@@ -49,7 +51,11 @@ fn with(object: &str, title: &str, keys: &[&str], value: &str) -> Result<String,
         return Ok(format!("{:#}", nested(keys)));
     };
     if let Some(member) = members.get(*key).map(|raw| raw.get()) {
-        return Ok(splice(object, member, &with(member, &format!("its `{key}`"), rest, value)?));
+        return Ok(splice(
+            object,
+            member,
+            &with_member(member, &format!("its `{key}`"), rest, value)?,
+        ));
     }
     // The new member comes first, and is indented as the first one was.
     let inside = &object[1..];
@@ -61,7 +67,7 @@ fn with(object: &str, title: &str, keys: &[&str], value: &str) -> Result<String,
     Ok(format!("{{{indent}{}: {member},{inside}", json!(key)))
 }
 
-/// `part` is a slice of `whole`.
+/// Replaces `part`, which must be a slice of `whole`, with `new`.
 fn splice(whole: &str, part: &str, new: &str) -> String {
     let start = part.as_ptr().addr() - whole.as_ptr().addr();
     [&whole[..start], new, &whole[start + part.len()..]].concat()

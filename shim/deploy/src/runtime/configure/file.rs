@@ -55,7 +55,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// With the file's owner and mode, since it may hold passwords.
+    /// The draft gets the file's owner and mode, since it may hold passwords.
     pub fn of(file: &Path, text: &str) -> io::Result<Self> {
         let file = real(file)?;
         let directory = file.parent().unwrap_or(&file);

@@ -78,7 +78,7 @@ impl Engine {
         let failed = |why| Error::File(file.into(), why);
         let draft =
             (text != old).then(|| file::Draft::of(file, &text)).transpose().map_err(failed)?;
-        // `cargo install` makes none.
+        // `cargo install` does not create the link.
         if !link.exists() {
             let made = env::current_exe().and_then(|binary| symlink(binary, &link));
             made.map_err(|why| Error::Link(link, why))?;
@@ -113,6 +113,6 @@ fn link() -> Result<PathBuf, Error> {
 }
 
 /// The reason for leaving alone an entry of our name that somebody else has written.
-fn names_another(file: &Path, program: &str) -> String {
+fn conflicting_entry(file: &Path, program: &str) -> String {
     format!("{file:?} gives the runtime `{NAME}` another program, {program}; remove that entry")
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use toml_edit::Array;
 
 use super::toml::Document;
-use super::{Edit, NAME, file, names_another};
+use super::{Edit, NAME, conflicting_entry, file};
 
 const RUNTIMES: [&str; 2] = ["engine", "runtimes"];
 const ENTRY: [&str; 3] = ["engine", "runtimes", NAME];
@@ -19,7 +19,7 @@ pub fn edit(file: &Path, old: &str, link: &str) -> Result<Edit, String> {
         if let Some(other) =
             document.get(&ENTRY).filter(|_| document.strings(&ENTRY).first() != Some(&link))
         {
-            return Err(names_another(&document.file, other.to_string().trim()));
+            return Err(conflicting_entry(&document.file, other.to_string().trim()));
         }
     }
     let is_ignored = file::drop_in_directory(file).is_some() && !is_read(file);

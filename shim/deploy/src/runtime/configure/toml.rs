@@ -49,7 +49,7 @@ impl Document {
             .collect()
     }
 
-    /// Makes the tables above it as needed. A value that it replaces hands on its comment.
+    /// Sets a key, and creates the tables above it as needed. A replaced value's comment is kept.
     pub fn set(
         &mut self,
         tables: &[&str],
@@ -91,7 +91,7 @@ impl Document {
         }
     }
 
-    /// Only a text that parses is given out.
+    /// The file's new text. An edited text is parsed again as a check.
     pub fn text(&self) -> Result<String, String> {
         // Podman and containerd 2 reject a byte order mark, and the editor leaves it out.
         if !self.is_changed && !self.original.starts_with('\u{feff}') {
