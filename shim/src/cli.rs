@@ -16,7 +16,10 @@ use crate::commands::{
     stop, tenant,
 };
 
-/// Lets tenants of a CUDA MPS GPU end in any way without hurting their neighbours.
+/// Lets containers share a GPU through CUDA MPS, with safe exits and shares of memory and speed.
+///
+/// A tenant is a container or command that runs under `mps-shim run`, which is its shim. A client is
+/// one of its CUDA processes. The daemon runs MPS on the host, and admits tenants to each GPU.
 #[derive(Parser)]
 #[command(
     name = "mps-shim",
@@ -30,33 +33,33 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Verb {
-    /// Supervise a workload
+    /// Run a command as a tenant, so that its exit does not hurt others on the GPU
     Run(Box<run::Args>),
-    /// Check this place's MPS set-up, and say how to mend it
+    /// Check the MPS set-up of this host or container, and say how to fix it
     Doctor(doctor::Args),
     /// Show the running shim's state and its CUDA clients
     Status(status::Args),
     /// Exit 0 if the running shim is ready, and 1 if not
     Health(health::Args),
-    /// Ask the running shim to stop its workload
+    /// Stop the shim that runs here: in a container its tenant, and on a host the daemon
     Stop(stop::Args),
     /// Run a command under the running shim's protection
     Exec(exec::Args),
-    /// Run and watch one MPS control daemon for each GPU
+    /// Run MPS for this host's GPUs, and give each tenant its share
     Daemon(daemon::Args),
     /// On the host: show each GPU's tenants and their clients
     Ps(ps::Args),
-    /// On the host: show the latest faults and departures
+    /// On the host: show what happened to a tenant, or the latest faults and exits of all
     History(history::Args),
-    /// On the host: close, open or empty a GPU, or replace its server
+    /// On the host: cordon, evacuate or reopen a GPU, or replace its MPS server
     Gpu(gpu::Args),
-    /// On the host: isolate a tenant, or let it back
+    /// On the host: stop a tenant, isolate it, or end its isolation
     Tenant(tenant::Args),
-    /// Run a container with the shim and MPS wired in
+    /// Run a Docker container under the shim and MPS, with no change to Docker
     Docker(docker::Args),
-    /// Set up the OCI runtime that wires the shim and MPS into any container
+    /// Add the OCI runtime, which puts any container under the shim and MPS, to an engine
     Runtime(runtime::Args),
-    /// Prove on this GPU and driver which ways of leaving hurt neighbours
+    /// Show whether exits are safe on this GPU and driver, with and without the shim
     ///
     /// It needs an idle GPU, and harms nothing. Only `--method fault` faults the GPU, which can
     /// leave it in need of a reset (Xid 109).

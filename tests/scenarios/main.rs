@@ -53,5 +53,6 @@ mod stale_handles;
 mod stopping;
 mod systemd;
 mod terminal;
+mod walkthrough;
 mod watch;
 mod witness;

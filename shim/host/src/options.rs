@@ -11,10 +11,10 @@ use mps_shim_serve::http;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// An index, a UUID, or several with commas that share one daemon; repeatable [default: a daemon for each GPU]
+    /// A GPU to serve, by index or UUID; several with commas share one MPS server; repeat it for more [default: every GPU, each by itself]
     #[arg(long, env = "MPS_SHIM_GPU")]
     pub(crate) gpu: Vec<String>,
-    /// Where the pipe directories go
+    /// Where each GPU's pipe directory and the daemon's own files go
     #[arg(long, env = "MPS_SHIM_DIRECTORY", default_value = "/run/mps-shim")]
     pub(crate) directory: PathBuf,
     #[command(flatten)]
@@ -32,49 +32,49 @@ pub struct Options {
 pub struct Rules {
     #[command(flatten)]
     pub limits: Defaults,
-    /// The memory budget of each tenant with a shim that names none, such as 8G [default: no budget]
+    /// The memory budget of each tenant that asks for none, such as 8G [default: no budget]
     #[arg(long = "default-gpu-memory", env = "MPS_SHIM_DEFAULT_GPU_MEMORY", value_name = "SIZE", value_parser = default_budget)]
     pub default_budget: Option<u64>,
     /// What to do with a tenant that stays over its memory budget
     #[arg(long, env = "MPS_SHIM_ON_OVER_BUDGET", default_value = "stop", value_parser = choice::<OnOverBudget>())]
     pub on_over_budget: OnOverBudget,
-    /// How long a dead client's memory stays mapped, for its work to end; 0 turns that off
+    /// How long to keep the GPU memory of a crashed or killed CUDA process, so that its last kernels can finish; 0 turns that off
     #[arg(long, env = "MPS_SHIM_HOLD", value_name = "DURATION", default_value = "3s", value_parser = duration)]
     pub hold: Duration,
-    /// The longest that a stuck client's memory stays mapped; letting go can fault its neighbours
+    /// The longest to keep the memory of a dead process whose kernels never finish; releasing it can fault its neighbours
     #[arg(long, env = "MPS_SHIM_STUCK_HOLD", value_name = "DURATION", default_value = "forever", value_parser = duration_or_forever)]
     pub stuck_hold: Limit,
-    /// What to do with a daemon that is wedged, or to which new clients cannot attach
+    /// What to do with an MPS server that stops answering or takes no new clients
     #[arg(long, env = "MPS_SHIM_ON_WEDGE", default_value = "when-idle", value_parser = choice::<OnWedge>())]
     pub on_wedge: OnWedge,
     /// What to do with a tenant that is blamed for two faults in ten minutes
     #[arg(long, env = "MPS_SHIM_ON_CULPRIT", default_value = "report", value_parser = choice::<OnCulprit>())]
     pub on_culprit: OnCulprit,
-    /// Kill the clients that hold a server in FAULT for this long [default: never]
+    /// Kill the CUDA processes that stay on a faulted MPS server for this long [default: never]
     #[arg(long, env = "MPS_SHIM_EVICT_FAULTED_AFTER", value_name = "DURATION", value_parser = duration)]
     pub evict_faulted_after: Option<Duration>,
-    /// How long an empty cell keeps its server
+    /// How long a cell's MPS server is kept after its last tenant has left
     #[arg(long, env = "MPS_SHIM_CELL_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = duration)]
     pub cell_timeout: Duration,
-    /// Let the servers outlive this process, for the next daemon to adopt
+    /// Leave the MPS servers running when this daemon ends, so that tenants survive its restart
     #[arg(long, env = "MPS_SHIM_KEEP_SERVERS", value_parser = switch)]
     pub keep_servers: bool,
-    /// How long a stop waits for clients to leave
+    /// How long the daemon's own stop waits for CUDA processes to leave
     #[arg(long, env = "MPS_SHIM_STOP_TIMEOUT", value_name = "DURATION", default_value = "7s", value_parser = duration)]
     pub stop_timeout: Duration,
-    /// How often each daemon is asked for its state
+    /// How often each of NVIDIA's control daemons is asked for its state
     #[arg(long, env = "MPS_SHIM_CHECK_INTERVAL", value_name = "DURATION", default_value = "2s", value_parser = period)]
     pub check_interval: Duration,
-    /// How long it has to answer
+    /// How long a control daemon has to answer
     #[arg(long, env = "MPS_SHIM_CHECK_TIMEOUT", value_name = "DURATION", default_value = "2s", value_parser = period)]
     pub check_timeout: Duration,
     /// How many checks in a row must fail before --on-wedge applies
     #[arg(long, env = "MPS_SHIM_MISSES", value_name = "N", default_value = "3", value_parser = misses)]
     pub misses: u32,
-    /// How often a trial client attaches
+    /// How often a trial client checks that each server takes new clients
     #[arg(long, env = "MPS_SHIM_ATTACH_INTERVAL", value_name = "DURATION", default_value = "30s", value_parser = period)]
     pub attach_interval: Duration,
-    /// How long it may take
+    /// How long the trial client may take to attach
     #[arg(long, env = "MPS_SHIM_ATTACH_TIMEOUT", value_name = "DURATION", default_value = "10s", value_parser = period)]
     pub attach_timeout: Duration,
     /// Whether one server takes clients of every uid. It is found out, and no option.
@@ -87,9 +87,9 @@ pub struct Rules {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum OnWedge {
-    /// Send newcomers to a successor, and end it once it has no client
+    /// Send new clients to a second server, and end the first after its last client
     WhenIdle,
-    /// Replace it at once, which ends its running clients
+    /// Replace the server at once, which ends the work of its clients
     Replace,
     /// Only say so
     Report,

@@ -195,7 +195,11 @@ pub fn runs(runs: &[Run]) -> String {
         let name = qualified(&run.tenant, run.project.as_deref());
         let heading = format!("{name} (id {id}{}) on {gpu}", allocation.unwrap_or_default());
 
-        let waited = run.waited_seconds.map_or("so far".into(), age);
+        let waited = match (run.waited_seconds, run.started_unix_seconds) {
+            (Some(seconds), _) => age(seconds),
+            (None, Some(_)) => "unknown".into(),
+            (None, None) => "until now".into(),
+        };
         let waits = run.waited_for.iter().enumerate().map(|(position, reason)| match position {
             0 => ("waited", format!("{waited}: {reason}")),
             _ => ("", format!("then {reason}")),

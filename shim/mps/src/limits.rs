@@ -28,6 +28,10 @@ pub enum LimitChange {
 }
 
 impl Defaults {
+    pub fn memory_limit_bytes(&self) -> Option<u64> {
+        self.memory_limit.map(|mebibytes| mebibytes << 20)
+    }
+
     pub fn change_by(&self, command: &str) -> Option<LimitChange> {
         let mut words = command.split_whitespace();
         let (verb, value) = (words.next()?.strip_prefix("set_")?, words.last()?);

@@ -65,6 +65,8 @@ pub enum Notice {
         client: u64,
         limit: ClientLimit,
     },
+    /// The tenant no longer wants this GPU, and is about to close the connection.
+    Withdrawn,
     /// A stop has begun. The cause is worded to follow "stopping: ".
     Stopping {
         cause: String,
@@ -83,6 +85,14 @@ pub struct ClientLimit {
     pub text: Option<String>,
     /// The client's GPUs, in the order in which that variable numbers them.
     pub gpus: Vec<Gpu>,
+    /// That of the first daemon that covered the client. A later daemon's does not bind it.
+    pub daemon_limit: Option<DaemonLimit>,
+}
+
+/// A daemon's `--memory-limit`, which may be unset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DaemonLimit {
+    pub bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -126,6 +136,8 @@ pub enum Directive {
     /// The daemon has that client's descriptors, and will hold its memory if it ends up stuck.
     Covered {
         client: u64,
+        #[serde(default)]
+        daemon_limit: Option<DaemonLimit>,
     },
     /// After a fault, to each tenant of that server.
     Blame(Blame),

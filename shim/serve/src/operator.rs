@@ -29,6 +29,12 @@ impl Daemon {
         Self { directory }
     }
 
+    /// True on the daemon's host even if it is frozen, and false in a tenant's container.
+    pub async fn is_in_our_pid_namespace(&self) -> bool {
+        let stream = UnixStream::connect(self.directory.join(SOCKET)).await;
+        stream.and_then(|it| it.peer_cred()).is_ok_and(|peer| peer.pid() > Some(0))
+    }
+
     pub async fn list(&self) -> Result<Listing, Failure> {
         self.ask(&Request::List).await
     }

@@ -26,16 +26,16 @@ pub struct Args {
     /// The GPU's index or UUID [default: the first in CUDA_VISIBLE_DEVICES, or 0]
     #[arg(long)]
     gpu: Option<String>,
-    /// How departures are judged
+    /// How to judge each exit; `fault` faults the GPU on purpose
     #[arg(long, default_value = "witness", value_parser = choice::<Method>())]
     method: Method,
-    /// Departures under the shim, for each way
+    /// How many exits to try under the shim, for each way of ending
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=10_000))]
     rounds: u32,
-    /// Departures without the shim, for each way
+    /// How many exits to try without the shim, for each way of ending
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u32).range(0..=10_000))]
     control_rounds: u32,
-    /// The ways in which victims end [default: all]
+    /// The ways in which the test programs, the victims, are ended [default: all]
     #[arg(long, value_delimiter = ',', value_parser = choice::<Way>())]
     way: Vec<Way>,
     /// How much work each victim keeps queued, from 20ms to 10s [default: 200ms, or two kernels]

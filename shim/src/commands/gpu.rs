@@ -38,17 +38,17 @@ enum Verb {
     },
     /// End a cordon or an evacuation, so that waiting tenants start
     Uncordon(Which),
-    /// Cordon it, and stop its tenants and then its servers; exit 0 once it is free, or else 1
+    /// Cordon the GPU, stop its tenants safely and end its MPS servers; exit 0 once it is free, or else 1
     Evacuate {
         #[command(flatten)]
         which: Which,
         #[command(flatten)]
         why: Why,
-        /// How long to wait; the evacuation goes on afterwards [default: as long as its shims may take]
+        /// How long to wait for the GPU to be free; the evacuation goes on afterwards [default: as long as its tenants may take to stop]
         #[arg(long, value_name = "DURATION", value_parser = duration)]
         timeout: Option<Duration>,
     },
-    /// Send newcomers to a new server; running tenants stay on the old one
+    /// Send new tenants to a new MPS server; running tenants stay on the old one
     Replace(Which),
 }
 

@@ -15,7 +15,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show only this one: an index, a UUID or its beginning, or several with commas
+    /// Show only this GPU: an index, a UUID or its beginning, or several with commas
     gpu: Option<String>,
     /// Print JSON
     #[arg(long)]

@@ -1,4 +1,5 @@
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use mps_shim_console::exit::{Exit, Failure, Outcome};
@@ -6,6 +7,7 @@ use mps_shim_console::values::Brief;
 use mps_shim_linux::process::Process;
 use mps_shim_protocol::status::Status;
 use mps_shim_serve::socket::{Shim, Target};
+use nix::poll::{PollFd, PollFlags, poll};
 use tokio::time::timeout;
 
 use super::block_on;
@@ -14,6 +16,8 @@ use super::block_on;
 const PAST_DEADLINE: Duration = Duration::from_secs(15);
 /// The workload can move the deadline, so it is read again and again.
 const REREAD: Duration = Duration::from_millis(500);
+/// How long the question waits for its answer.
+const ANSWER_MILLIS: u16 = 30_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,8 +31,12 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     block_on(async {
         let shim = args.target.find().await?;
-        if !args.target.is_named() && io::stdin().is_terminal() && !is_confirmed(&shim).await? {
-            return Err(Failure::new(Exit::NEGATIVE, "nothing was stopped"));
+        let has_a_person = io::stdin().is_terminal() && io::stderr().is_terminal();
+        if has_a_person && !args.target.is_named() && !is_confirmed(&shim).await? {
+            return Err(Failure::new(
+                Exit::NEGATIVE,
+                "nothing was stopped; in a script, `mps-shim stop --shim daemon` stops it unasked",
+            ));
         }
         // Opened before the request, whose answer then proves that the pid was still the shim's.
         let process = args.wait.then(|| Process::with_pidfd(shim.pid())).transpose();
@@ -60,7 +68,10 @@ async fn is_confirmed(shim: &Shim) -> Result<bool, Failure> {
         daemon.pid
     )?;
     let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
+    let input = io::stdin();
+    if poll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)], ANSWER_MILLIS)? > 0 {
+        input.read_line(&mut answer)?;
+    }
     Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
 

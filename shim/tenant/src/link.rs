@@ -190,7 +190,8 @@ impl Link {
                     let pid = self.pid.as_raw();
                     tracing::warn!(pid, reason, "client lacks the memory limit that was meant");
                 }
-                let limit = ClientLimit { text: text.clone(), gpus: gpus.clone() };
+                let limit =
+                    ClientLimit { text: text.clone(), gpus: gpus.clone(), daemon_limit: None };
                 self.registration
                     .as_ref()
                     .unwrap_or(&tenant.routes.own)

@@ -23,19 +23,19 @@ const LONGEST_DEFAULT_DRAIN: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Settings {
-    /// Whether the workload must run under MPS; `auto` requires it where it looks set up
+    /// Whether to check that MPS works before the workload starts; `auto` checks if a CUDA_MPS_ variable is set or a default pipe directory is in use
     #[arg(long, env = "MPS_SHIM_MPS", default_value = "auto", value_parser = choice::<MpsMode>())]
     pub mps: MpsMode,
-    /// How long to wait for MPS, or `forever` [default: 30s, which a cordon does not use up]
+    /// How long to wait for MPS, or `forever` [default: 30s, not counting waits at a cordon or for a budget]
     #[arg(long, env = "MPS_SHIM_START_TIMEOUT", value_name = "TIME", value_parser = values::duration_or_forever)]
     pub start_timeout: Option<Limit>,
-    /// When SIGKILL is sent [default: 9s, or 4s under Nomad]
+    /// How long a stop may take before everything that is left is killed [default: 9s, or 4s under Nomad]
     #[arg(long, env = "MPS_SHIM_STOP_TIMEOUT", value_name = "TIME", value_parser = duration)]
     stop_timeout: Option<Duration>,
-    /// The last part of the stop timeout, kept for draining [default: a third, at most 3s]
+    /// How much of the stop timeout is kept for finishing queued GPU work [default: a third, at most 3s]
     #[arg(long, env = "MPS_SHIM_DRAIN_TIMEOUT", value_name = "TIME", value_parser = duration)]
     drain_timeout: Option<Duration>,
-    /// How far the workload may extend the stop timeout [default: not at all]
+    /// The longest stop timeout that the workload may ask for through sd_notify [default: the stop timeout]
     #[arg(long, env = "MPS_SHIM_MAX_STOP_TIMEOUT", value_name = "TIME", value_parser = duration)]
     max_stop_timeout: Option<Duration>,
     /// The signals that start a stop; others are forwarded
@@ -44,16 +44,16 @@ pub struct Settings {
     /// The signal that the workload gets on a stop [default: the one received]
     #[arg(long, env = "MPS_SHIM_STOP_SIGNAL", value_name = "SIGNAL", value_parser = workload_signal)]
     stop_signal: Option<i32>,
-    /// The exit status when the operator evacuates the GPU or stops the tenant, so that a scheduler does not take the job for finished [default: the workload's, or 75 under the Nomad plugin]
+    /// The exit status when the daemon orders the stop, as for `gpu evacuate` or `tenant stop`, so that a scheduler does not take the job for finished [default: the workload's, or 75 under the Nomad plugin]
     #[arg(long, env = "MPS_SHIM_EVACUATED_STATUS", value_name = "N", value_parser = status)]
     evacuated_status: Option<u8>,
-    /// How long to keep a client's GPU memory mapped after it dies without draining
+    /// How long to keep the GPU memory of a crashed or killed CUDA process, so that its last kernels can finish
     #[arg(long, env = "MPS_SHIM_CRASH_HOLD", value_name = "TIME", default_value = "3s", value_parser = duration)]
     pub(crate) crash_hold: Duration,
-    /// What to do when the GPU faults; `clients` ends only the poisoned ones, and `report` keeps it down for every tenant
+    /// What to do when the GPU faults: exit with 75, restart the workload, end only the affected CUDA processes, or only report it, which keeps the GPU closed to all tenants
     #[arg(long, env = "MPS_SHIM_ON_FAULT", default_value = "exit", value_parser = choice::<OnFault>())]
     on_fault: OnFault,
-    /// Exit after this many restarts [default: no limit]
+    /// With `--on-fault restart`, exit after this many restarts [default: no limit]
     #[arg(long, env = "MPS_SHIM_MAX_RESTARTS", value_name = "COUNT", value_parser = count)]
     max_restarts: Option<u64>,
     /// A signal for the main process when the GPU faults
@@ -62,22 +62,22 @@ pub struct Settings {
     /// How long the workload has to print its own error after a fault
     #[arg(long, env = "MPS_SHIM_FAULT_GRACE", value_name = "TIME", default_value = "500ms", value_parser = duration)]
     fault_grace: Duration,
-    /// How often each client runs the heartbeat kernel, or `off`
+    /// How often each CUDA process runs an empty kernel to check that the GPU works, or `off`
     #[arg(long, env = "MPS_SHIM_HEARTBEAT_INTERVAL", value_name = "TIME", default_value = "1s", value_parser = interval)]
     heartbeat_interval: Limit,
     /// The tenant is not ready after this long with no finished heartbeat
     #[arg(long, env = "MPS_SHIM_STALL_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = duration)]
     stall_timeout: Duration,
-    /// What to do when a client has no agent or no escrow
+    /// What to do when the shim cannot make a CUDA process's exit safe
     #[arg(long, env = "MPS_SHIM_ON_UNPROTECTED", default_value = "warn", value_parser = choice::<OnUnprotected>())]
     on_unprotected: OnUnprotected,
-    /// Keep a probe attached as a heartbeat, for contexts that the agent cannot watch
+    /// Keep a small CUDA process running to notice faults, for workloads that use no primary context
     #[arg(long, env = "MPS_SHIM_RESIDENT_PROBE", value_parser = values::switch)]
     pub resident_probe: bool,
     /// The tenant is ready only once the workload has sent READY=1 through sd_notify
     #[arg(long, env = "MPS_SHIM_WAIT_FOR_READY", value_parser = values::switch)]
     pub wait_for_ready: bool,
-    /// Run the probe and the workload as this user
+    /// Run the workload, and the check of MPS, as this user
     #[arg(long, env = "MPS_SHIM_USER", value_name = "UID[:GID]", value_parser = User::parse)]
     pub user: Option<User>,
     /// Serve /livez, /readyz, /status and /metrics; `9400` is loopback only, `:9400` every interface

@@ -107,6 +107,21 @@ fn it_outlives_the_daemon_and_a_running_job_stays_one_run() {
 }
 
 #[test]
+fn a_stop_that_begins_between_two_daemons_keeps_its_cause() {
+    let (_servers, mut host) = Host::keeping(Gpu::setup(), "");
+    let job = host.run("--name job --stop-timeout 5m", "handle=TERM open say=up await-signal wait");
+    job.expect("up");
+    host.daemon.signal(Signal::SIGTERM);
+    host.daemon.wait();
+    job.signal(Signal::SIGTERM);
+    job.expect("waiting");
+    host.start_again("");
+    host.tenant_once("job", |it| it["shim"] == true);
+    job.send("");
+    assert_ended(&runs(&host, "job", 1)[0], json!(0), "received SIGTERM");
+}
+
+#[test]
 fn a_history_and_a_cordon_of_version_1_open_whole() {
     let gpu = bare(Gpu::setup());
     let history = include_str!("../../fixtures/history-v1.json");

@@ -42,12 +42,37 @@ fn it_checks_each_open_gpu_and_leaves_a_closed_one_alone() {
 }
 
 #[test]
+fn it_names_a_directory_in_which_no_daemon_answers() {
+    let host = Host::start(Gpu::setup(), "");
+    let mistyped = doctor(&host, "--directory /no/such").finish();
+    assert_eq!(mistyped.status, 69);
+    assert!(mistyped.stdout.contains(r#"no daemon answers in "/no/such""#), "{mistyped:?}");
+    host.order("gpu cordon all");
+    assert!(doctor(&host, "").finish().stdout.contains("none was checked"));
+}
+
+#[test]
+fn a_container_that_has_the_daemon_s_directory_mounted_is_not_taken_for_the_host() {
+    let host = Host::start(Gpu::setup(), "");
+    let script = "mount -t tmpfs none /run; mkdir /run/mps-shim; mount --bind \"$0\" /run/mps-shim
+        mps-shim ps && mps-shim doctor --json --patience 30s >&2";
+    let mut shell = host.gpu.command("sh");
+    shell.args(["-c", script]).arg(root(&host.gpu)).env_remove("CUDA_MPS_PIPE_DIRECTORY");
+    let said = wrapped(&["unshare", "-rpf", "--mount-proc"], &shell).finish();
+    assert_eq!(check(&said.stderr, None, "pipe-directory")["status"], "fail", "{said:?}");
+}
+
+#[test]
 fn it_finds_a_daemon_that_has_another_directory() {
     let gpu = bare(Gpu::setup());
     let script = "mount -t tmpfs none /run; mps-shim daemon --directory \"$0\" & \
         until mps-shim health; do sleep 0.05; done; mps-shim doctor --patience 30s";
     let mut shell = gpu.command("sh");
-    shell.args(["-c", script]).arg(root(&gpu)).env_remove("CUDA_MPS_PIPE_DIRECTORY");
+    shell
+        .args(["-c", script])
+        .arg(root(&gpu))
+        .env_remove("CUDA_MPS_PIPE_DIRECTORY")
+        .env("DOCKER_HOST", "unix:///dev/null");
     let said = wrapped(&["unshare", "-rpf", "--mount-proc"], &shell).finish();
     assert_eq!(said.status, 0, "{said:?}");
     for words in

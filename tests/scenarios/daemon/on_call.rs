@@ -139,7 +139,8 @@ fn the_limit_that_is_shown_is_the_one_in_force() {
                 it["memory_limit"] == shown && it["clients"][0].is_object()
             });
         }
-        host.restart(Signal::SIGTERM, "--memory-limit 8G");
+        // The next daemon's limit is only for later processes.
+        host.restart(Signal::SIGTERM, "--memory-limit 30G");
     }
 }
 
@@ -151,6 +152,7 @@ fn a_bare_stop_asks_in_a_terminal_before_it_stops_the_daemon() {
         "start() {{ mps-shim daemon --directory {} </dev/null & until mps-shim health; do sleep 0.05; done; }}
         start; mps-shim stop; echo declined $?; mps-shim health && echo still healthy
         mps-shim stop; wait; echo stopped on request
+        start; mps-shim stop 2>/dev/null; wait
         start; mps-shim stop </dev/null; wait; echo stopped by a script",
         root(&gpu).display()
     );

@@ -13,6 +13,9 @@ use crate::engine::{Host, docker, has, succeed};
 pub const NEEDS: [&str; 4] =
     ["docker info", "test $(id -u) = 0", "unshare --net --pid --fork true", "tini --version"];
 
+const DOCKER_SETTINGS: &str = r#""storage-driver": "vfs", "bridge": "none", "iptables": false,
+    "ip-forward": false, "ip-masq": false, "cgroup-parent": "/mps-shim-test""#;
+
 /// Which Docker and containerd a node has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Engines {
@@ -148,12 +151,23 @@ impl Node {
         self
     }
 
+    /// With the runtime as its default.
     pub fn with_docker(self) -> Self {
+        self.configure(
+            "docker",
+            &format!(r#"{{"default-runtime": "mps-shim", {DOCKER_SETTINGS}}}"#),
+        );
+        self.with_dockerd()
+    }
+
+    pub fn with_docker_that_lacks_the_runtime(self) -> Self {
+        fs::write(self.file("docker"), format!("{{{DOCKER_SETTINGS}}}")).unwrap();
+        self.with_dockerd()
+    }
+
+    fn with_dockerd(self) -> Self {
         let mut node = self.with_containerd();
         node.add_toolkit();
-        let settings = r#"{"default-runtime": "mps-shim", "storage-driver": "vfs", "bridge": "none",
-            "iptables": false, "ip-forward": false, "ip-masq": false, "cgroup-parent": "/mps-shim-test"}"#;
-        node.configure("docker", settings);
         let dockerd = "dockerd --config-file HERE/docker --host unix://HERE/docker.sock \
             --containerd /run/containerd/containerd.sock";
         node.serve(dockerd, "docker version");

@@ -22,7 +22,8 @@ pub fn describe(
             }
             None => [of_shim, tenant.budget_bytes],
         };
-        own.into_iter().chain([of_daemon]).flatten().min()
+        let at_attach = told.as_ref().and_then(|it| it.daemon_limit);
+        own.into_iter().chain([at_attach.map_or(of_daemon, |it| it.bytes)]).flatten().min()
     };
     let clients = if of_clients.is_empty() { &[None] } else { of_clients };
     let mut limits: Vec<_> = clients.iter().map(in_force).collect();

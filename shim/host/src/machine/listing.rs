@@ -178,7 +178,7 @@ impl Machine {
 
     fn tenant_rows(&self, group: usize, card: &gpus::Card, now: Time) -> Vec<Tenant> {
         let cell_of = |server| self.servers.place_of(server)?.cell;
-        let daemon_limit = self.rules.limits.memory_limit.map(|size| size << 20);
+        let daemon_limit = self.rules.limits.memory_limit_bytes();
         let ordinal = self.groups[group].gpus().position(|it| *it == card.uuid).unwrap_or(0);
         let mut rows = Vec::new();
         for row in self.tenants.rows(group, self.capacity.usage(&card.uuid), cell_of) {

@@ -103,7 +103,7 @@ impl Machine {
         self.last_step = now;
         for action in &actions {
             if let Action::Tell(shim, directive) = action {
-                self.journal.said(*shim, directive);
+                self.journal.said(*shim, directive, now);
             }
         }
         actions
@@ -180,7 +180,7 @@ impl Machine {
                 Notice::Departed { client, how } => tenants.departed(shim, client, how, turn),
                 Notice::Released { client } => tenants.released_by_shim(shim, client, turn),
                 Notice::Limited { client, limit } => tenants.note_limit(shim, client, limit),
-                Notice::Stopping { .. } | Notice::Ended { .. } => {}
+                Notice::Withdrawn | Notice::Stopping { .. } | Notice::Ended { .. } => {}
                 Notice::Waited { .. } | Notice::Hello(_) | Notice::Attached { .. } => {}
             },
             Event::Unregistered(shim) => {

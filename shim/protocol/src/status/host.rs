@@ -240,7 +240,7 @@ pub struct Run {
     pub allocation: Option<String>,
     pub gpu: String,
     pub asked_unix_seconds: f64,
-    /// How long the run waited until it started, or left without starting. `None` while it waits.
+    /// Until it started, or left without starting. `None` while it waits, or if no daemon saw its start.
     pub waited_seconds: Option<f64>,
     /// The reasons that the run was given for waiting, the latest last.
     pub waited_for: Vec<String>,

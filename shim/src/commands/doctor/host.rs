@@ -22,11 +22,6 @@ use tokio::process::Command;
 use super::row;
 use crate::commands::print;
 
-pub struct Found {
-    directory: PathBuf,
-    listing: Listing,
-}
-
 /// A check as `doctor --json` prints it.
 #[derive(Serialize, Deserialize)]
 struct Finding {
@@ -43,26 +38,31 @@ struct Report {
     checks: Vec<Finding>,
 }
 
-/// `None` where a CUDA program would find a pipe directory, since that is then the place to check.
-pub async fn find_daemon(given: Option<PathBuf>) -> Option<Found> {
+/// The daemon's directory, if this is its host. Where a CUDA program would find a pipe directory, that
+/// is the place to check instead. So is a container that merely has the daemon's directory mounted.
+pub async fn find_daemon(given: Option<PathBuf>) -> Option<PathBuf> {
     if setting(PIPE_VARIABLE).is_some() || PipeDirectory::locate().captures_unasked() {
-        return None;
-    }
-    let ask = async |directory: PathBuf| {
-        Some(Found { listing: Daemon::at(directory.clone()).list().await.ok()?, directory })
-    };
-    if let Some(directory) = given {
-        return ask(directory).await;
-    }
-    match ask(USUAL_DIRECTORY.into()).await {
-        None => ask(Target::only_daemon().await?.daemons.first()?.directory.parent()?.into()).await,
-        found => found,
+        None
+    } else if given.is_some() {
+        given
+    } else if Daemon::at(USUAL_DIRECTORY.into()).is_in_our_pid_namespace().await {
+        Some(USUAL_DIRECTORY.into())
+    } else {
+        Some(Target::only_daemon().await?.daemons.first()?.directory.parent()?.into())
     }
 }
 
-pub async fn check(Found { directory, listing }: Found, is_json: bool) -> Outcome {
-    let answers = format!("it answers in {directory:?}");
-    let (mut findings, mut exit) = (vec![finding("daemon", "pass", answers, "")], Exit::SUCCESS);
+pub async fn check(directory: PathBuf, is_json: bool) -> Outcome {
+    let (of_daemon, listing) = match Daemon::at(directory.clone()).list().await {
+        Ok(listing) => {
+            (finding("daemon", "pass", format!("it answers in {directory:?}"), ""), listing)
+        }
+        Err(failure) => {
+            let fix = "see `systemctl status mps-shim`, or the daemon's log";
+            (finding("daemon", "fail", failure.message, fix), Listing::default())
+        }
+    };
+    let (mut findings, mut exit) = (vec![of_daemon], Exit::SUCCESS);
     for card in &listing.gpus {
         let mut of_card = vec![state_of(card)];
         // A cordoned GPU is to get no new client, and an evacuated one must stay closed.
@@ -79,7 +79,7 @@ pub async fn check(Found { directory, listing }: Found, is_json: bool) -> Outcom
     let failure = findings.iter().find(|it| it.status == "fail");
     print(&match is_json {
         true => text::json(&json!({ "ok": failure.is_none(), "checks": findings })),
-        false => page(&findings) + &summary(failure),
+        false => page(&findings) + &summary(failure, &listing),
     })?;
     Ok(if exit == Exit::SUCCESS && failure.is_some() { Exit::MpsUnavailable } else { exit })
 }
@@ -157,11 +157,15 @@ fn page(findings: &[Finding]) -> String {
     page
 }
 
-fn summary(failure: Option<&Finding>) -> String {
+fn summary(failure: Option<&Finding>, listing: &Listing) -> String {
     match failure {
         Some(Finding { id, gpu: Some(gpu), .. }) => {
             format!("GPU {gpu} cannot take a workload. Begin with {id}.\n")
         }
-        _ => "A workload can start under MPS on each GPU that is not cordoned.\n".into(),
+        Some(_) => "The daemon does not answer, so no GPU was checked.\n".into(),
+        None if listing.gpus.iter().all(|card| card.cordon.is_some()) => {
+            "Every GPU is cordoned, so none was checked.\n".into()
+        }
+        None => "A workload can start under MPS on each GPU that is not cordoned.\n".into(),
     }
 }

@@ -49,8 +49,8 @@ struct Verdict<'a> {
 
 pub fn run(args: Args) -> Outcome {
     super::block_on(async {
-        if let Some(daemon) = host::find_daemon(args.directory.clone()).await {
-            return host::check(daemon, args.json).await;
+        if let Some(directory) = host::find_daemon(args.directory.clone()).await {
+            return host::check(directory, args.json).await;
         }
         // With no room for the agent, its check says so.
         let agent = AgentLibrary::place().ok();

@@ -17,17 +17,17 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// Stop it safely through its shim, and wait until it has ended
+    /// Stop a tenant safely through its shim, and wait until it has ended
     Stop {
         /// As `ps` shows it, or else its container's or allocation's id
         name: String,
     },
-    /// From its next start, give it an MPS server of its own, so that its faults reach nobody else
+    /// From its next start, give a tenant an MPS server of its own, so that its faults reach nobody else
     Isolate {
         /// As `ps` shows it; a service's name without its project means that service in every project
         name: String,
     },
-    /// From its next start, put it back with the others; its blame is forgotten
+    /// From its next start, put a tenant back with the others, and forget the faults that it caused
     Release {
         /// As `ps` shows it; a service's name without its project means that service in every project
         name: String,

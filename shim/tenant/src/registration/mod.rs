@@ -18,7 +18,7 @@ use mps_shim_console::values::printable;
 use mps_shim_linux::process::Process;
 use mps_shim_policy::Event;
 use mps_shim_preflight::PipeDirectory;
-use mps_shim_protocol::host::{Blame, ClientLimit, Directive, Hello, Notice};
+use mps_shim_protocol::host::{Blame, ClientLimit, DaemonLimit, Directive, Hello, Notice};
 use mps_shim_protocol::share::Terms;
 use nix::unistd::Pid;
 use tokio::sync::Mutex;
@@ -52,6 +52,8 @@ struct Shared {
     is_introducing: Cell<bool>,
     redialer: Cell<Option<JoinHandle<()>>>,
     has_warned_of_socket: Cell<bool>,
+    /// The cause of the stop that is under way, for a daemon that comes during it.
+    stop_cause: RefCell<Option<String>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -77,6 +79,7 @@ struct Client {
     is_covered: bool,
     is_stuck: bool,
     limit: Option<ClientLimit>,
+    daemon_limit: Option<DaemonLimit>,
 }
 
 impl Client {
@@ -99,6 +102,7 @@ impl Registration {
             is_introducing: Cell::default(),
             redialer: Cell::default(),
             has_warned_of_socket: Cell::default(),
+            stop_cause: RefCell::default(),
         }))
     }
 
@@ -130,6 +134,7 @@ impl Registration {
     pub fn withdraw(&self) {
         self.0.phase.replace(Phase::Idle);
         self.0.past.borrow_mut().terms = None;
+        self.send(&Notice::Withdrawn);
         self.0.connection.take().inspect(|connection| connection.hang_up());
     }
 
@@ -141,6 +146,7 @@ impl Registration {
             is_covered: false,
             is_stuck: false,
             limit: None,
+            daemon_limit: None,
         };
         self.0.clients.borrow_mut().insert(pid, client);
         self.announce();
@@ -181,8 +187,11 @@ impl Registration {
             return Ok(connection);
         }
         let connection = Rc::new(Connection::dial(&self.0.directory)?);
-        let mut greeting =
-            [Notice::Hello(self.0.hello.clone())].into_iter().chain(self.running_notice());
+        let stopping = self.0.stop_cause.borrow().clone().map(|cause| Notice::Stopping { cause });
+        let mut greeting = [Notice::Hello(self.0.hello.clone())]
+            .into_iter()
+            .chain(self.running_notice())
+            .chain(stopping);
         if !greeting.all(|notice| connection.send(&notice, &[])) {
             return Err(DialError::Busy);
         }
@@ -245,10 +254,13 @@ impl Registration {
                     .find(|&pid| Some(client_id(pid)) == largest);
                 Event::OverBudget { reason: printable(&reason), largest }
             }
-            Directive::Covered { client } => {
+            Directive::Covered { client, daemon_limit } => {
                 let mut clients = self.0.clients.borrow_mut();
                 let named = clients.iter_mut().filter(|(pid, _)| client_id(**pid) == client);
-                return named.for_each(|(_, client)| client.is_covered = true);
+                return named.for_each(|(_, client)| {
+                    client.is_covered = true;
+                    client.daemon_limit = client.daemon_limit.or(daemon_limit);
+                });
             }
             Directive::Blame(Blame::You | Blame::Unknown)
             | Directive::Admission(_)
@@ -293,6 +305,7 @@ impl Registration {
                 connection.send(&Notice::Stuck { client: client_id(*pid), is_stuck: true }, &[]);
             }
             if let Some(limit) = client.limit.clone() {
+                let limit = ClientLimit { daemon_limit: client.daemon_limit, ..limit };
                 connection.send(&Notice::Limited { client: client_id(*pid), limit }, &[]);
             }
         }

@@ -28,7 +28,9 @@ impl Registration {
             }
             Note::Released(pid) => _ = self.send(&Notice::Released { client: client_id(pid) }),
             Note::Stopping { ref cause, .. } => {
-                self.send(&Notice::Stopping { cause: shortened(&cause.to_string()) });
+                let cause = shortened(&cause.to_string());
+                self.0.stop_cause.replace(Some(cause.clone()));
+                self.send(&Notice::Stopping { cause });
             }
             _ => {}
         }
@@ -61,6 +63,7 @@ impl Registration {
     }
 
     pub fn report_end(&self, exit: Exit, failure: Option<&str>) {
+        self.0.stop_cause.take();
         self.send(&Notice::Ended { status: exit.code(), failure: failure.map(shortened) });
     }
 }

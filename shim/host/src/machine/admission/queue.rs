@@ -136,7 +136,7 @@ impl Admissions {
             budget_bytes: self.reservations.get(&shim).map(|it| it.bytes),
             total_bytes: gpus.iter().filter_map(total).max(),
             gpus,
-            process_limit_bytes: turn.rules.limits.memory_limit.map(|size| size << 20),
+            process_limit_bytes: turn.rules.limits.memory_limit_bytes(),
             why_no_priority: to.why_no_priority.clone(),
         }
     }

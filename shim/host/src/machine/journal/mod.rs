@@ -4,6 +4,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
 use mps_shim_protocol::host::{Admission, Directive, Notice};
@@ -13,13 +14,13 @@ use super::facts::{Applicant, ShimId, Time, seconds};
 use super::stored::StoredRun;
 
 const ENDED_RUNS_KEPT: usize = 1000;
-/// So that one tenant's crash loop does not push out everybody else's runs.
-const ENDED_RUNS_OF_A_NAME: usize = 50;
 const REASONS_KEPT: usize = 4;
 /// In bytes, for what a shim says.
 const LONGEST_TEXT: usize = 600;
 const NO_WORD: &str = "its shim left without a word: it was killed, or is of an earlier release";
 const NOT_BACK: &str = "unknown: its shim has not been seen since the daemon restarted";
+const UNSEEN_START: &str =
+    "it started while no daemon kept a record, so its start is that of its shim";
 
 #[derive(Default)]
 pub struct Journal {
@@ -77,20 +78,25 @@ impl Journal {
                 if self.open_run(shim).is_some_and(|run| run.started_unix_seconds.is_some()) {
                     self.close(shim, now);
                 }
-                let Some(Registered { blank, open, .. }) = self.shims.get_mut(&shim) else {
-                    return;
-                };
-                open.get_or_insert(Run { asked_unix_seconds: unix_seconds(now), ..blank.clone() });
+                self.begin(shim, now);
             }
             Notice::Running { .. } => {
                 let Some(Registered { blank, born, open, .. }) = self.shims.get_mut(&shim) else {
                     return;
                 };
-                // With no request on record, it started while no daemon ran.
-                let started = unix_seconds(if open.is_some() { now } else { *born });
-                let run = open.get_or_insert(Run { asked_unix_seconds: started, ..blank.clone() });
-                run.started_unix_seconds.get_or_insert(started);
-                end_wait(run, started);
+                let run = open.get_or_insert_with(|| Run {
+                    asked_unix_seconds: unix_seconds(*born),
+                    waited_for: vec![UNSEEN_START.into()],
+                    started_unix_seconds: Some(unix_seconds(*born)),
+                    ..blank.clone()
+                });
+                end_wait(run, now);
+                run.started_unix_seconds.get_or_insert(unix_seconds(now));
+            }
+            Notice::Withdrawn => {
+                let cause = || "it no longer needed this GPU".into();
+                self.open_run(shim).map(|run| run.ended_by.get_or_insert_with(cause));
+                self.close(shim, now);
             }
             Notice::Stopping { cause } => {
                 self.open_run(shim).map(|run| run.ended_by.get_or_insert(shortened(cause)));
@@ -98,16 +104,21 @@ impl Journal {
             Notice::Ended { status, failure } => {
                 let Some(run) = self.open_run(shim) else { return };
                 run.exit_status = Some(*status);
+                let has_started = run.started_unix_seconds.is_some();
+                let usual = if has_started { "unknown" } else { "it was stopped while it waited" };
                 let cause = failure.as_ref().map(shortened).or(run.ended_by.take());
-                run.ended_by =
-                    Some(cause.unwrap_or_else(|| "it was stopped while it waited".into()));
+                run.ended_by = Some(cause.unwrap_or_else(|| usual.into()));
                 self.close(shim, now);
             }
             _ => {}
         }
     }
 
-    pub fn said(&mut self, shim: ShimId, directive: &Directive) {
+    pub fn said(&mut self, shim: ShimId, directive: &Directive, now: Time) {
+        // A shim that pauses before a restart has not asked yet, but its stop belongs on record.
+        if let Directive::Stop { .. } = directive {
+            self.begin(shim, now);
+        }
         let Some(run) = self.open_run(shim) else { return };
         match directive {
             Directive::Admission(Admission::Wait { reason } | Admission::Cordoned { reason }) => {
@@ -129,6 +140,13 @@ impl Journal {
         }
     }
 
+    /// Opens a run, unless one is open.
+    fn begin(&mut self, shim: ShimId, now: Time) {
+        if let Some(Registered { blank, open: open @ None, .. }) = self.shims.get_mut(&shim) {
+            *open = Some(Run { asked_unix_seconds: unix_seconds(now), ..blank.clone() });
+        }
+    }
+
     fn open_run(&mut self, shim: ShimId) -> Option<&mut Run> {
         self.shims.get_mut(&shim)?.open.as_mut()
     }
@@ -136,18 +154,23 @@ impl Journal {
     fn close(&mut self, shim: ShimId, now: Time) {
         let Some(mut run) = self.shims.get_mut(&shim).and_then(|it| it.open.take()) else { return };
         run.ended_unix_seconds = Some(unix_seconds(now));
-        end_wait(&mut run, unix_seconds(now));
-        let is_namesake =
-            |it: &StoredRun| (&it.run.tenant, &it.run.project) == (&run.tenant, &run.project);
-        let is_over = |it: &StoredRun| it.open_for.is_none();
-        if self.ended.iter().filter(|it| is_namesake(it) && is_over(it)).count()
-            >= ENDED_RUNS_OF_A_NAME
-        {
-            let oldest = self.ended.iter().position(|it| is_namesake(it) && is_over(it));
-            oldest.map(|it| self.ended.remove(it));
-        }
+        end_wait(&mut run, now);
         self.ended.push_back(StoredRun { run, open_for: None });
-        self.ended.drain(..self.ended.len().saturating_sub(ENDED_RUNS_KEPT));
+        while self.ended.len() > ENDED_RUNS_KEPT {
+            self.forget_one();
+        }
+    }
+
+    /// Drops the oldest run of the name that has the most, so that one tenant's crash loop does not
+    /// push out everybody else's runs.
+    fn forget_one(&mut self) {
+        let mut by_name = BTreeMap::new();
+        for (position, StoredRun { run, .. }) in self.ended.iter().enumerate() {
+            by_name.entry((&run.tenant, &run.project)).or_insert((0, Reverse(position))).0 += 1;
+        }
+        if let Some((_, Reverse(oldest))) = by_name.into_values().max() {
+            self.ended.remove(oldest);
+        }
     }
 
     fn open_runs(&self) -> impl Iterator<Item = StoredRun> {
@@ -172,9 +195,11 @@ impl Journal {
     }
 }
 
-fn end_wait(run: &mut Run, at: f64) {
-    let millis = ((at - run.asked_unix_seconds).max(0.0) * 1e3).round();
-    run.waited_seconds.get_or_insert(millis / 1e3);
+fn end_wait(run: &mut Run, now: Time) {
+    if run.started_unix_seconds.is_none() {
+        let millis = ((unix_seconds(now) - run.asked_unix_seconds).max(0.0) * 1e3).round();
+        run.waited_seconds = Some(millis / 1e3);
+    }
 }
 
 fn unix_seconds(time: Time) -> f64 {

@@ -65,6 +65,37 @@ fn a_crash_loop_pushes_out_only_its_own_runs() {
         journal.unregister(shim, at(number));
     }
     let runs = journal.runs();
-    assert_eq!((runs.len(), &*runs[0].tenant), (1 + ENDED_RUNS_OF_A_NAME, "calm"));
+    assert_eq!((runs.len(), &*runs[0].tenant), (ENDED_RUNS_KEPT, "calm"));
     assert_eq!(runs.last().unwrap().asked_unix_seconds, 1999.0);
+}
+
+#[test]
+fn what_the_daemon_did_not_see_is_not_made_up() {
+    let mut journal = Journal::default();
+    let shim = register(&mut journal, 1, "early");
+    journal.heard(shim, &RUNNING, at(50));
+    journal.heard(shim, &ended(0), at(60));
+    let run = &journal.runs()[0];
+    assert_eq!((run.waited_seconds, &*run.waited_for[0]), (None, UNSEEN_START));
+    assert_eq!(run.ended_by.as_deref(), Some("unknown"));
+}
+
+#[test]
+fn a_shim_that_withdraws_is_not_called_killed() {
+    let mut journal = Journal::default();
+    let shim = register(&mut journal, 1, "web");
+    journal.heard(shim, &Notice::Starting, at(10));
+    journal.heard(shim, &Notice::Withdrawn, at(12));
+    journal.unregister(shim, at(12));
+    assert_eq!(journal.runs()[0].ended_by.as_deref(), Some("it no longer needed this GPU"));
+}
+
+#[test]
+fn a_stop_between_two_runs_is_on_record() {
+    let mut journal = Journal::default();
+    let shim = register(&mut journal, 1, "web");
+    journal.said(shim, &Directive::Stop { reason: "the operator".into() }, at(10));
+    journal.heard(shim, &ended(143), at(10));
+    let run = &journal.runs()[0];
+    assert_eq!((run.exit_status, run.ended_by.as_deref()), (Some(143), Some("the operator")));
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use mps_shim_console::values::Limit;
 use mps_shim_protocol::Gpu;
-use mps_shim_protocol::host::Directive;
+use mps_shim_protocol::host::{DaemonLimit, Directive};
 use mps_shim_protocol::status::host::StuckClient;
 use tracing::{info, warn};
 
@@ -59,7 +59,8 @@ impl Tenants {
         if let Some((shim, number)) = client.and_then(|it| it.introduction)
             && limit.is_none_or(|limit| limit > hold)
         {
-            turn.act(Action::Tell(shim, Directive::Covered { client: number }));
+            let daemon_limit = Some(DaemonLimit { bytes: turn.rules.limits.memory_limit_bytes() });
+            turn.act(Action::Tell(shim, Directive::Covered { client: number, daemon_limit }));
         }
     }
 

@@ -49,8 +49,13 @@ fn the_hold_outlasts_neighbours_and_restarts_and_then_the_server() {
 fn a_limit_ends_the_hold_but_never_before_an_ordinary_one() {
     for (limit, held_ms) in [("1m", 60_000), ("1s", 3000)] {
         let mut world = with_a_stuck_client(&format!("--stuck-hold {limit}"), &Place::common(0));
-        let (death, was_promised) =
-            (world.now, world.told.contains(&(ShimId(1), Directive::Covered { client: 1 })));
+        let (death, was_promised) = (
+            world.now,
+            world
+                .told
+                .iter()
+                .any(|it| matches!(it, (ShimId(1), Directive::Covered { client: 1, .. }))),
+        );
         world.wait(100_000);
         assert_eq!((world.released[&1] - death).as_millis(), held_ms);
         assert_eq!(was_promised, held_ms > 3000);
