@@ -68,20 +68,24 @@ fn its_commands_lead_from_a_fresh_host_to_two_tenants_with_budgets() {
         shell
             .arg(format!("{STAND_INS}{simulator}\n{command}"))
             .env("LD_LIBRARY_PATH", stage().lib());
-        shell.env("MPS_SIM_DIRECTORY", node.file("sim")).finish()
+        shell.env("MPS_SIM_DIRECTORY", node.file("sim")).start()
     };
+    // Dropping a shell would end what it has left running, such as the daemon.
+    let mut shells = Vec::new();
     for (command, shown) in steps() {
         // What these two show follows the command before them by a moment.
         let may_lag = ["mps-shim ps", "mps-shim history"].iter().any(|it| command.starts_with(it));
         eventually(&format!("`{command}` prints what the page shows"), || {
-            let done = run(&command);
-            let is_as_shown = has_the_words_of(&shown, &format!("{}{}", done.stdout, done.stderr));
-            assert!(done.status == 0 && (is_as_shown || may_lag), "{command}\n{done:?}");
+            let shell = run(&command);
+            assert_eq!(shell.wait(), 0, "{command}");
+            let is_as_shown = has_the_words_of(&shown, &(shell.stdout() + &shell.stderr()));
+            shells.push(shell);
+            assert!(is_as_shown || may_lag, "{command}");
             is_as_shown
         });
         if command == "mps-shim ps" {
-            assert!(run(&command).stdout.contains("budgets: 12288 MiB reserved"));
+            run(&command).expect("budgets: 12288 MiB reserved");
         }
     }
-    assert!(run("mps-shim history web").stdout.contains("of a budget of 4096 MiB"));
+    run("mps-shim history web").expect("of a budget of 4096 MiB");
 }

@@ -129,7 +129,9 @@ fn handle(value: &str) -> Outcome {
         while arrivals.read_exact(&mut [0]).is_ok() {
             say!("handled {name}");
             if let Some(status) = status {
-                process::exit(status);
+                // Rust's `exit` would unmap the signal stack, on which the handler may still run.
+                // SAFETY: takes no pointer.
+                unsafe { libc::exit(status) };
             }
             *HANDLED.0.lock().unwrap() += 1;
             HANDLED.1.notify_all();

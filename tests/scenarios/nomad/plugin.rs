@@ -353,7 +353,9 @@ fn a_bad_setting_is_named() {
         (r#"dirctory = "/run""#, "dirctory"),
         (r#"exec_tasks = "maybe""#, "exec_tasks"),
     ] {
-        launch(&node.host, &node, Role::Development, setting).process.expect(named);
+        let agent = launch(&node.host, &node, Role::Development, setting);
+        agent.process.expect(named);
+        assert_ne!(agent.process.wait(), 0);
     }
     let by_hand = Command::new(stage().plugins().join("mps-shim-nomad")).finish();
     assert_eq!(by_hand.status, 78);

@@ -99,6 +99,15 @@ fn a_shim_that_registers_late_gets_its_clients_and_a_tenant_goes_with_the_last_o
 }
 
 #[test]
+fn the_next_daemon_learns_of_a_client_that_is_still_dying() {
+    let mut bench = Bench::new();
+    let client = bench.attach(Identity { started: Some(7), ..identity(1) }, &[0]);
+    bench.see(SERVER, Sighting::Detached(1));
+    bench.tenants.exiting(client, ExitStatus::from_raw(KILLED));
+    assert_eq!(Vec::from_iter(bench.tenants.processes_to_remember()), [(SERVER, (1, Some(7)))]);
+}
+
+#[test]
 fn a_client_on_another_gpu_than_its_shim_is_reported() {
     let mut bench = Bench::new();
     let shim = bench.register(1, 1, None);

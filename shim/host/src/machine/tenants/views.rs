@@ -95,8 +95,9 @@ impl Tenants {
     /// For the next daemon: each attached client, and each dead one that may yet cause a fault.
     pub fn processes_to_remember(&self) -> impl Iterator<Item = (ServerId, (i32, Option<u64>))> {
         let may_yet_fault = |client: &Client| {
-            let is_known_dead = client.has_ended && client.identity.started.is_some();
-            is_known_dead
+            // A client leaves its server a moment before its exit is complete.
+            (client.has_ended || client.status.is_some())
+                && client.identity.started.is_some()
                 && !client.is_drained()
                 && client.poisoned.is_none()
                 && !client.has_keeper()
