@@ -42,7 +42,11 @@ pub async fn pick(
         Err(_) => fastrand::choice(left_open(choices)?),
     };
     let choice = choice.ok_or_else(|| Error::Empty(directory.into()))?;
-    let why = if wanted.count.is_none() { ", as a container can join only one daemon" } else { "" };
+    let why = if wanted.count.is_none() {
+        ", as a container can use only one GPU or one group of GPUs"
+    } else {
+        ""
+    };
     note(format_args!("picked {}{why}", describe(directory, &choice)));
     Ok(choice)
 }

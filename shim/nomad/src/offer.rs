@@ -132,17 +132,15 @@ pub fn from_listing(listing: &Listing, earlier: &[Offer]) -> Vec<Offer> {
 }
 
 fn closure(card: &Card, has_figures: bool) -> Option<Closure> {
-    let is_one_of = |states: [State; 2]| states.iter().any(|it| it.to_string() == card.state);
     let (gpu, state) = (card.alias(), &card.state);
-    if is_one_of([State::Ready, State::Busy]) {
+    if card.is_in(State::Ready) || card.is_in(State::Busy) {
         let reason = format!("the daemon cannot tell how much memory GPU {gpu} has free");
         return (!has_figures).then_some(Closure { reason, is_lasting: false });
     }
-    let detail = card.cordon_reason.as_ref().or(card.detail.as_ref());
-    let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();
+    let detail = card.explanation().map(|detail| format!(": {detail}")).unwrap_or_default();
     Some(Closure {
         reason: format!("GPU {gpu} is {state}{detail}"),
-        is_lasting: card.cordon.is_some() || is_one_of([State::Lost, State::NeedsReset]),
+        is_lasting: card.cordon.is_some() || card.is_broken(),
     })
 }
 

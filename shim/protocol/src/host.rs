@@ -174,7 +174,7 @@ pub enum Admission {
         #[serde(default)]
         isolation: Option<String>,
         #[serde(default)]
-        terms: Option<Terms>,
+        terms: Option<Box<Terms>>,
     },
     /// Wait for something that should end by itself, such as a server's start.
     Wait { reason: String },

@@ -4,7 +4,6 @@ use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_console::values::{duration, printable};
 use mps_shim_protocol::host::LONGEST_REASON;
 use mps_shim_protocol::operator::Order;
-use mps_shim_protocol::status::daemon::State;
 use mps_shim_protocol::status::host::{Card, Client, Cordon, Tenant, qualified};
 use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::text::listed;
@@ -152,8 +151,7 @@ async fn has_server(daemon: &Daemon, card: &Card, old: Option<u32>) -> Result<bo
     let began = Instant::now();
     loop {
         let card = list_again(daemon, card).await?;
-        let is_broken =
-            [State::Lost, State::NeedsReset].iter().any(|it| card.state == it.to_string());
+        let is_broken = card.is_broken();
         // An older reading may be from before the operator reset the card.
         let is_fresh =
             card.memory_age_seconds.is_none_or(|age| age <= began.elapsed().as_secs_f64());

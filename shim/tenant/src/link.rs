@@ -175,7 +175,9 @@ impl Link {
                 // An agent stops waiting for a shim that has stalled, so there may be no grant.
                 let refusal = self.registration.as_ref().and_then(|it| it.admit_unasked().err());
                 self.hold(packet.descriptors, refusal.is_none(), tenant);
-                refusal.map(|it| tenant.inputs.send(Input::Event(Event::NotAdmitted(it))));
+                if let Some(reason) = refusal {
+                    let _ = tenant.inputs.send(Input::Event(Event::NotAdmitted(reason)));
+                }
             }
             Report::Destination(ref destination) => self.answer_destination(destination, tenant),
             Report::OwnLimits(ref limits) => self.own_limits = limits.clone(),

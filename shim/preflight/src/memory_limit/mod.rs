@@ -32,7 +32,7 @@ pub(super) fn check(gpus: &[SeenGpu]) -> Check {
     let in_force: String = gpus.iter().filter_map(room_on).collect();
     let Some(text) = setting(VARIABLE) else {
         return id.pass(format!(
-            "not set here, so only the daemon's default applies, which is per process{in_force}"
+            "not set here, so only the daemon's default applies, which is per process, and any budget{in_force}"
         ));
     };
     let wrong = |why: String| id.fail(WrongSettings, format!("{VARIABLE}={text:?} {why}"), FORM);
@@ -81,7 +81,7 @@ pub(super) fn set_by_daemon(terms: &Terms) -> Option<String> {
         .map(|(ordinal, own)| format!("{} on device {ordinal}", size(own.unwrap_or(cap).min(cap))));
     let in_force = on_each.collect::<Vec<_>>().join(" and ");
     (own.iter().any(|own| own.is_none_or(|own| own > cap)))
-        .then(|| format!("{in_force}, per process and not per container, because of {source}"))
+        .then(|| format!("{in_force}, which {source} allows any one process"))
 }
 
 /// What is wrong with the limit of a client whose entrypoint may have changed it, with the remedy.

@@ -74,6 +74,20 @@ impl Card {
         let instance = self.mig_device.map(|device| format!(":{device}"));
         format!("{}{}", self.index, instance.unwrap_or_default())
     }
+
+    pub fn is_in(&self, state: State) -> bool {
+        self.state == state.to_string()
+    }
+
+    /// Whether the card itself has failed, so that no server can help.
+    pub fn is_broken(&self) -> bool {
+        self.is_in(State::Lost) || self.is_in(State::NeedsReset)
+    }
+
+    /// The operator's reason for a cordon, or else what the daemon says of the state.
+    pub fn explanation(&self) -> Option<&str> {
+        self.cordon_reason.as_deref().or(self.detail.as_deref())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
@@ -242,7 +256,7 @@ pub struct Run {
     pub asked_unix_seconds: f64,
     /// Until it started, or left without starting. `None` while it waits, or if no daemon saw its start.
     pub waited_seconds: Option<f64>,
-    /// The reasons that the run was given for waiting, the latest last.
+    /// The reasons that it was given, each once and in the order in which they came.
     pub waited_for: Vec<String>,
     pub started_unix_seconds: Option<f64>,
     pub budget_bytes: Option<u64>,

@@ -66,7 +66,7 @@ pub async fn check(directory: PathBuf, is_json: bool) -> Outcome {
     for card in &listing.gpus {
         let mut of_card = vec![state_of(card)];
         // A cordoned GPU is to get no new client, and an evacuated one must stay closed.
-        if card.cordon.is_none() && !is_broken(card) {
+        if card.cordon.is_none() && !card.is_broken() {
             let (checks, status) = check_pipes(&directory.join(&card.uuid)).await?;
             of_card.extend(checks);
             exit = if exit == Exit::SUCCESS { status } else { exit };
@@ -89,15 +89,11 @@ fn finding(id: &str, status: &str, detail: String, fix: &str) -> Finding {
     Finding { id, status, detail, fix, gpu: None }
 }
 
-fn is_broken(card: &Card) -> bool {
-    [State::Lost, State::NeedsReset].iter().any(|it| it.to_string() == card.state)
-}
-
 fn state_of(card: &Card) -> Finding {
-    let why = card.cordon_reason.as_ref().or(card.detail.as_ref()).map(|why| format!(": {why}"));
+    let why = card.explanation().map(|why| format!(": {why}"));
     let gpu = card.alias();
     let detail = format!("GPU {gpu} is {}{}", card.state, why.unwrap_or_default());
-    if is_broken(card) {
+    if card.is_broken() {
         finding(
             "gpu-state",
             "fail",
@@ -107,7 +103,7 @@ fn state_of(card: &Card) -> Finding {
     } else if card.cordon.is_some() {
         let fix = format!("`mps-shim gpu uncordon {gpu}` opens it; until then it is not checked");
         finding("gpu-state", "warn", detail, &fix)
-    } else if card.state != State::Ready.to_string() || !card.blind.is_empty() {
+    } else if !card.is_in(State::Ready) || !card.blind.is_empty() {
         finding("gpu-state", "warn", detail, "see `mps-shim ps` and the daemon's log")
     } else {
         finding("gpu-state", "pass", detail, "")

@@ -123,7 +123,7 @@ impl Registration {
                     return Ok(Some(Grant {
                         cell_directory: directory.clone(),
                         has_room: *has_room,
-                        terms: terms.clone(),
+                        terms: terms.as_deref().cloned(),
                     }));
                 }
                 Some(Admission::Refused { reason, is_setting_wrong: true }) => {

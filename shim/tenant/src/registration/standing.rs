@@ -27,7 +27,7 @@ impl PastAnswers {
         match answer {
             Admission::Cordoned { reason } => self.cordon = Some(reason.clone()),
             Admission::Granted { directory, isolation, terms, .. } => {
-                self.terms = terms.clone();
+                self.terms = terms.as_deref().cloned();
                 (self.cell_directory, self.isolation) = (directory.clone(), isolation.clone());
             }
             Admission::Wait { .. } | Admission::Refused { .. } => {}

@@ -210,7 +210,7 @@ impl Vacancies {
             directory: to.place.directory(),
             has_room: self.admit_one(room),
             isolation: to.isolation.as_ref().map(|it| it.reason.clone()),
-            terms: Some(terms(turn)),
+            terms: Some(terms(turn).into()),
         }
     }
 

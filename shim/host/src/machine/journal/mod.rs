@@ -122,9 +122,10 @@ impl Journal {
         let Some(run) = self.open_run(shim) else { return };
         match directive {
             Directive::Admission(Admission::Wait { reason } | Admission::Cordoned { reason }) => {
-                run.waited_for.retain(|earlier| earlier != reason);
-                run.waited_for.push(reason.clone());
-                run.waited_for.drain(..run.waited_for.len().saturating_sub(REASONS_KEPT));
+                if !run.waited_for.contains(reason) {
+                    run.waited_for.truncate(REASONS_KEPT - 1);
+                    run.waited_for.push(reason.clone());
+                }
             }
             Directive::Admission(Admission::Granted { terms: Some(terms), .. }) => {
                 run.budget_bytes = terms.budget_bytes;

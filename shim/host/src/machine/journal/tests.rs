@@ -99,3 +99,18 @@ fn a_stop_between_two_runs_is_on_record() {
     let run = &journal.runs()[0];
     assert_eq!((run.exit_status, run.ended_by.as_deref()), (Some(143), Some("the operator")));
 }
+
+#[test]
+fn the_first_reason_for_a_wait_stays_first() {
+    let mut journal = Journal::default();
+    let shim = register(&mut journal, 1, "web");
+    journal.heard(shim, &Notice::Starting, at(10));
+    for reason in ["memory", "an upgrade", "memory"] {
+        journal.said(
+            shim,
+            &Directive::Admission(Admission::Wait { reason: reason.into() }),
+            at(11),
+        );
+    }
+    assert_eq!(journal.runs()[0].waited_for, ["memory", "an upgrade"]);
+}
