@@ -20,6 +20,9 @@ else
     cargo test --quiet --package mps-shim-tests --test scenarios endurance::orphans >/dev/null
     simulator=${CARGO_TARGET_DIR:-target}/debug/stage
     cp -R "$simulator/bin" "$simulator/lib" "$stage"
+    # Unoptimized, the simulated NVML would take most of the time that `ps` is measured by.
+    cargo build --release --package mps-shim-sim-nvml
+    cp "${CARGO_TARGET_DIR:-target}/release/libmps_shim_sim_nvml.so" "$stage/lib/libnvidia-ml.so.1"
 fi
 
 status=0
