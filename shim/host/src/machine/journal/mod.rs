@@ -121,11 +121,11 @@ impl Journal {
         }
         let Some(run) = self.open_run(shim) else { return };
         match directive {
-            Directive::Admission(Admission::Wait { reason } | Admission::Cordoned { reason }) => {
-                if !run.waited_for.contains(reason) {
-                    run.waited_for.truncate(REASONS_KEPT - 1);
-                    run.waited_for.push(reason.clone());
-                }
+            Directive::Admission(Admission::Wait { reason } | Admission::Cordoned { reason })
+                if !run.waited_for.contains(reason) =>
+            {
+                run.waited_for.truncate(REASONS_KEPT - 1);
+                run.waited_for.push(reason.clone());
             }
             Directive::Admission(Admission::Granted { terms: Some(terms), .. }) => {
                 run.budget_bytes = terms.budget_bytes;
