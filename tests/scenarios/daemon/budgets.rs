@@ -204,7 +204,8 @@ fn under_another_control_daemon_only_the_cap_applies_and_the_shim_says_so() {
     needs_simulator!();
     let gpu = Gpu::start();
     let done = gpu.shim("run --gpu-memory 2G --priority high -- tenant memory").finish();
-    assert!(done.stdout.contains("memory free=153"), "{done:?}");
+    // The agent's heartbeat takes a few MiB, and may or may not have begun.
+    assert!(["free=152", "free=153"].iter().any(|it| done.stdout.contains(it)), "{done:?}");
     assert!(
         done.stderr.contains("only a cap on each process")
             && done.stderr.contains("same MPS server")

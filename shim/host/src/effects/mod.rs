@@ -180,9 +180,9 @@ impl Host {
     fn step(self: &Rc<Self>, mut events: Vec<Event>) {
         loop {
             let actions = self.machine.borrow_mut().step(mem::take(&mut events), self.now());
-            // A reservation is saved before its tenant is told, so that a crash cannot lose a
-            // granted one.
-            if actions.iter().any(Action::is_grant) {
+            // A reservation or a place in the queue is saved before its tenant is told of it, so
+            // that a crash cannot lose it.
+            if actions.iter().any(Action::answers_a_request) {
                 self.save();
             }
             actions.into_iter().for_each(|action| self.carry_out(action, &mut events));

@@ -8,7 +8,7 @@ use mps_shim_mps::limits::LimitChange;
 use mps_shim_mps::log::{Entry, LogTrouble};
 use mps_shim_mps::usage::{ReadError, Usage};
 use mps_shim_protocol::Gpu;
-use mps_shim_protocol::host::{Admission, Directive, Hello, Notice};
+use mps_shim_protocol::host::{Directive, Hello, Notice};
 use mps_shim_protocol::operator::Order;
 
 use super::facts::{ClientId, Identity, Place, ServerId, ShimId};
@@ -213,7 +213,7 @@ pub enum Action {
 }
 
 impl Action {
-    pub fn is_grant(&self) -> bool {
-        matches!(self, Self::Tell(_, Directive::Admission(Admission::Granted { .. })))
+    pub fn answers_a_request(&self) -> bool {
+        matches!(self, Self::Tell(_, Directive::Admission(_)))
     }
 }

@@ -24,7 +24,7 @@ impl Machine {
             Order::Replace(gpu) => self.group_with(gpu).map_or_else(Some, |group| {
                 let is_closed = self.admission.is_evacuating(&self.groups[group])
                     || self.life.stop_deadline().is_some();
-                let closed = "the GPU is being evacuated or the daemon is stopping, so no server is started; \
+                let closed = "it is being evacuated or the daemon is stopping, so no server is started; \
                     after an evacuation, `mps-shim gpu uncordon` starts one";
                 let breakdown = self.capacity.breakdown(group).map(|it| it.reason);
                 is_closed.then(|| closed.into()).or(breakdown)
