@@ -8,7 +8,7 @@ use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::text;
 
 use super::{block_on, print};
-use crate::naming::{Names, keep_best_fits};
+use crate::naming::{Fit, Names, keep_best_fits};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,13 +49,9 @@ pub fn run(Args { name, json, daemon }: Args) -> Outcome {
     })
 }
 
-/// Departures and faults have no tenant's id, so an id stands for all tenants of its name there.
+/// Faults have no id, and departures only an allocation's, so they are otherwise matched by name.
 fn of_tenant(History { mut faults, mut departures, mut runs }: History, typed: &str) -> History {
-    keep_best_fits(&mut runs, typed, |run: &Run| Names {
-        name: &run.tenant,
-        project: run.project.as_deref(),
-        ids: [Some(&run.id), run.allocation.as_deref()],
-    });
+    keep_best_fits(&mut runs, typed, names_of);
     let name_of = |it: &Departed| qualified(&it.tenant, it.project.as_deref());
     let mut names =
         BTreeSet::from_iter(runs.iter().map(|it| qualified(&it.tenant, it.project.as_deref())));
@@ -64,13 +60,23 @@ fn of_tenant(History { mut faults, mut departures, mut runs }: History, typed: &
         keep_best_fits(&mut departures, typed, |it: &Departed| Names {
             name: &it.tenant,
             project: it.project.as_deref(),
-            ids: [None, None],
+            ids: [None, it.allocation.as_deref()],
         });
         names.extend(departures.iter().map(name_of).chain([typed.trim().into()]));
+    } else if names_of(&runs[0]).fit(typed) == Some(Fit::Id) {
+        departures.retain(|it| runs.iter().any(|run| run.allocation == it.allocation));
     }
     departures.retain(|it| names.contains(&name_of(it)));
     faults.retain(|fault| involved(fault).any(|name| names.contains(&name)));
     History { faults, departures, runs }
+}
+
+fn names_of(run: &Run) -> Names<'_> {
+    Names {
+        name: &run.tenant,
+        project: run.project.as_deref(),
+        ids: [Some(&run.id), run.allocation.as_deref()],
+    }
 }
 
 /// Each name has its project.
@@ -79,4 +85,25 @@ fn involved(fault: &Fault) -> impl Iterator<Item = String> {
     let has_projects = !fault.victims_with_projects.is_empty();
     let victims = if has_projects { &fault.victims_with_projects } else { &fault.victims };
     culprit.into_iter().chain(fault.suspects.iter().chain(victims).cloned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_allocations_id_leaves_out_the_departures_of_its_namesakes() {
+        let (tenant, some) = (|| "train".to_owned(), |id: &str| Some(id.to_owned()));
+        let run = |id| Run { tenant: tenant(), allocation: some(id), ..Run::default() };
+        let left = |id| Departed { tenant: tenant(), allocation: some(id), ..Departed::default() };
+        let history = History {
+            faults: Vec::new(),
+            departures: ["aaaaaaaa-1", "bbbbbbbb-2", "cccccccc-3"].map(left).into(),
+            runs: ["aaaaaaaa-1", "bbbbbbbb-2"].map(run).into(),
+        };
+        assert_eq!(of_tenant(history.clone(), "bbbbbbbb").departures, [left("bbbbbbbb-2")]);
+        // The journal has forgotten this one's run.
+        assert_eq!(of_tenant(history.clone(), "cccccccc").departures, [left("cccccccc-3")]);
+        assert_eq!(of_tenant(history.clone(), "train").departures, history.departures);
+    }
 }
