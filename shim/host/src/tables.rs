@@ -6,10 +6,11 @@ use std::time::{Duration, UNIX_EPOCH};
 use mps_shim_console::values::printable;
 use mps_shim_protocol::Departure;
 use mps_shim_protocol::share::mebibytes as size;
-use mps_shim_protocol::status::host::{Card, History, Listing, Run, Server, Tenant, qualified};
+use mps_shim_protocol::status::host::{
+    Card, History, Listing, Run, Server, Tenant, qualified, short_id,
+};
 use mps_shim_serve::text::{listed, page, table};
 
-const SHORT_ID: usize = 12;
 /// A last column that is left out where no tenant runs under Nomad.
 const ALLOCATION: &str = "ALLOCATION";
 
@@ -134,7 +135,7 @@ fn tenant(tenant: &Tenant) -> [Option<String>; 15] {
     let covered = tenant.clients.iter().all(|client| client.covered);
     [
         Some(qualified(&tenant.name, tenant.project.as_deref())),
-        tenant.container.as_ref().map(|id| id.chars().take(SHORT_ID).collect()),
+        tenant.container.as_deref().map(short_id),
         tenant.cell.clone(),
         pids.clone().or(tenant.waiting.as_ref().map(|_| "waiting".into())),
         pids.as_ref().map(|_| size(tenant.memory_bytes)),
@@ -152,7 +153,7 @@ fn tenant(tenant: &Tenant) -> [Option<String>; 15] {
 }
 
 pub fn history(history: &History) -> String {
-    let gpu = |uuid: &String| Some(uuid.chars().take(SHORT_ID).collect());
+    let gpu = |uuid: &str| Some(short_id(uuid));
     let faults = history.faults.iter().map(|it| {
         let culprit = it.culprit.as_ref().map(|name| qualified(name, it.project.as_deref()));
         let culprit = culprit.unwrap_or_else(|| "unknown".into());
@@ -189,9 +190,8 @@ pub fn history(history: &History) -> String {
 /// A paragraph for each run, for `history NAME`.
 pub fn runs(runs: &[Run]) -> String {
     let paragraph = |run: &Run| {
-        let id: String = run.id.chars().take(SHORT_ID).collect();
+        let (id, gpu) = (short_id(&run.id), short_id(&run.gpu));
         let allocation = run.allocation.as_ref().map(|id| format!(", allocation {id}"));
-        let gpu: String = run.gpu.chars().take(SHORT_ID).collect();
         let name = qualified(&run.tenant, run.project.as_deref());
         let heading = format!("{name} (id {id}{}) on {gpu}", allocation.unwrap_or_default());
 

@@ -17,6 +17,8 @@ pub const VERSION: u32 = 1;
 pub const LONGEST_NAME: usize = 200;
 /// In bytes, for the reason of a cordon.
 pub const LONGEST_REASON: usize = 200;
+/// In bytes, so that a notice fits in one packet however its text is escaped.
+const LONGEST_TEXT: usize = 600;
 /// The variable in which the Nomad plugin lists a task's [`Hello::nomad_devices`], with commas.
 pub const NOMAD_DEVICES: &str = "MPS_SHIM_NOMAD_DEVICES";
 
@@ -223,6 +225,11 @@ pub enum Blame {
     You,
     Tenant(String),
     Unknown,
+}
+
+/// As much of a cause or a failure as a notice carries.
+pub fn shortened(text: &str) -> String {
+    text[..text.floor_char_boundary(LONGEST_TEXT)].into()
 }
 
 /// A cell's name as people type it. It becomes part of a socket's path, so it is short and plain.

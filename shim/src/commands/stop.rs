@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::block_on;
 
 /// Exits under escrow, and the hold after a crash, go on after the SIGKILL.
-const PAST_DEADLINE: Duration = Duration::from_secs(15);
+pub const PAST_DEADLINE: Duration = Duration::from_secs(15);
 /// The workload can move the deadline, so it is read again and again.
 const REREAD: Duration = Duration::from_millis(500);
 /// How long the question waits for its answer.

@@ -19,15 +19,15 @@ pub fn hello(settings: &Settings, share: Share, longest_stop: Duration) -> Hello
     Hello {
         version: VERSION,
         release: env!("CARGO_PKG_VERSION").into(),
-        name: settings.name.clone().or_else(of_nomad).map(|name| shortened(&name)),
+        name: settings.name.clone().or_else(of_nomad).map(|name| short_field(&name)),
         host_name: gethostname().unwrap_or_default().to_string_lossy().into_owned(),
         cell: settings.cell.clone(),
-        memory_limit: setting(memory_limit::VARIABLE).map(|limit| shortened(&limit)),
+        memory_limit: setting(memory_limit::VARIABLE).map(|limit| short_field(&limit)),
         stop_timeout_millis: longest_stop.as_millis() as u64,
         crash_hold_millis: Some(settings.crash_hold.as_millis() as u64),
         share,
         instance: Some(sockets::unguessable()),
-        allocation: setting("NOMAD_ALLOC_ID").map(|id| shortened(&id)),
+        allocation: setting("NOMAD_ALLOC_ID").map(|id| short_field(&id)),
         nomad_devices: nomad_devices(),
     }
 }
@@ -37,7 +37,7 @@ fn nomad_devices() -> Vec<u16> {
     list.split(',').filter_map(|number| number.parse().ok()).take(MOST_NOMAD_DEVICES).collect()
 }
 
-fn shortened(text: &str) -> String {
+fn short_field(text: &str) -> String {
     let text = text.trim();
     text[..text.floor_char_boundary(LONGEST_NAME)].into()
 }

@@ -308,3 +308,8 @@ pub struct Departed {
 pub fn qualified(name: &str, project: Option<&str>) -> String {
     project.map_or_else(|| name.into(), |project| format!("{project}/{name}"))
 }
+
+/// The beginning of an id, as long as Docker shows it.
+pub fn short_id(id: &str) -> String {
+    id.chars().take(12).collect()
+}

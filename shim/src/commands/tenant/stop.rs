@@ -3,18 +3,16 @@ use std::time::{Duration, Instant};
 use mps_shim_console::exit::{Exit, Failure, Outcome};
 use mps_shim_console::values::{Brief, printable};
 use mps_shim_protocol::operator::{Order, Request};
-use mps_shim_protocol::status::host::{History, Tenant, qualified};
+use mps_shim_protocol::status::host::{History, Tenant, qualified, short_id};
 use mps_shim_serve::operator::Daemon;
 use mps_shim_serve::text::listed;
 use tokio::time::sleep;
 
 use crate::commands::print;
+use crate::commands::stop::PAST_DEADLINE;
 use crate::naming::{Names, keep_best_fits};
 
 const POLL: Duration = Duration::from_millis(100);
-/// An exit can wait for the GPU, and a hold can follow, after the shim's own deadline.
-const PAST_DEADLINE: Duration = Duration::from_secs(15);
-const SHORT_ID: usize = 12;
 
 pub async fn run(daemon: &Daemon, typed: &str) -> Outcome {
     let tenant = only_match(tenants(daemon).await?, typed)?;
@@ -67,7 +65,7 @@ fn only_match(mut tenants: Vec<Tenant>, typed: &str) -> Result<Tenant, Failure> 
     tenants.sort_by_key(|it| (it.id.clone(), it.name.clone(), !it.shim));
     tenants.dedup_by_key(|it| (it.id.clone(), it.name.clone()));
     let line = |it: &Tenant| {
-        let id: String = it.id.chars().take(SHORT_ID).collect();
+        let id = short_id(&it.id);
         let name = qualified(&it.name, it.project.as_deref());
         format!("\n  {}", printable(&format!("{id}  {name}")))
     };

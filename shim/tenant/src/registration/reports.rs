@@ -4,13 +4,10 @@ use std::time::Duration;
 
 use mps_shim_console::exit::Exit;
 use mps_shim_policy::Note;
-use mps_shim_protocol::host::{ClientLimit, Notice};
+use mps_shim_protocol::host::{ClientLimit, Notice, shortened};
 use nix::unistd::Pid;
 
 use super::{Registration, client_id};
-
-/// In bytes, so that a message fits in one packet however it is escaped.
-const LONGEST_TEXT: usize = 600;
 
 impl Registration {
     pub fn pass_on(&self, note: &Note) {
@@ -66,8 +63,4 @@ impl Registration {
         self.0.stop_cause.take();
         self.send(&Notice::Ended { status: exit.code(), failure: failure.map(shortened) });
     }
-}
-
-fn shortened(text: &str) -> String {
-    text[..text.floor_char_boundary(LONGEST_TEXT)].into()
 }

@@ -7,7 +7,7 @@ mod tests;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
-use mps_shim_protocol::host::{Admission, Directive, Notice};
+use mps_shim_protocol::host::{Admission, Directive, Notice, shortened};
 use mps_shim_protocol::status::host::Run;
 
 use super::facts::{Applicant, ShimId, Time, seconds};
@@ -15,8 +15,6 @@ use super::stored::StoredRun;
 
 const ENDED_RUNS_KEPT: usize = 1000;
 const REASONS_KEPT: usize = 4;
-/// In bytes, for what a shim says.
-const LONGEST_TEXT: usize = 600;
 const NO_WORD: &str = "its shim left without a word: it was killed, or is of an earlier release";
 const NOT_BACK: &str = "unknown: its shim has not been seen since the daemon restarted";
 const UNSEEN_START: &str =
@@ -71,7 +69,6 @@ impl Journal {
     }
 
     pub fn heard(&mut self, shim: ShimId, notice: &Notice, now: Time) {
-        let shortened = |text: &String| text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned();
         match notice {
             Notice::Starting => {
                 // A shim of an earlier release restarts its workload and tells of no end.
@@ -106,7 +103,7 @@ impl Journal {
                 run.exit_status = Some(*status);
                 let has_started = run.started_unix_seconds.is_some();
                 let usual = if has_started { "unknown" } else { "it was stopped while it waited" };
-                let cause = failure.as_ref().map(shortened).or(run.ended_by.take());
+                let cause = failure.as_deref().map(shortened).or(run.ended_by.take());
                 run.ended_by = Some(cause.unwrap_or_else(|| usual.into()));
                 self.close(shim, now);
             }

@@ -2,6 +2,7 @@
 
 use mps_shim_protocol::Departure;
 use mps_shim_protocol::host::{ClientLimit, Hello};
+use mps_shim_protocol::status::host::short_id;
 
 use super::client::Client;
 use super::{News, Shim, Tenant, Tenants};
@@ -11,7 +12,6 @@ use crate::machine::facts::{
 use crate::machine::turn::Turn;
 
 const MOST_CLIENTS_OF_A_SHIM: usize = 128;
-const SHORT_ID: usize = 12;
 
 impl Tenants {
     pub fn register(
@@ -23,7 +23,8 @@ impl Tenants {
     ) -> Applicant {
         let names = [&request.name, &process.container_name, &Some(request.host_name.clone())];
         let name = names.into_iter().flatten().find_map(|name| tenant_name(name));
-        let name = name.or_else(|| short_id(&process)).unwrap_or_else(|| "unnamed".into());
+        let name = name.or_else(|| process.container.as_deref().map(short_id));
+        let name = name.unwrap_or_else(|| "unnamed".into());
         let name = TenantName { name, project: process.project.clone() };
         let (cell, share, instance) =
             (request.cell.clone(), request.share, request.instance.clone());
@@ -132,7 +133,8 @@ impl Tenants {
     /// The tenant of a client with no shim: all such processes of its container, or of its command.
     pub(super) fn bare_tenant(&mut self, id: ClientId) -> TenantId {
         let process = &self.clients[&id].identity;
-        let name = process.container_name.clone().or_else(|| short_id(process));
+        let container_id = process.container.as_deref().map(short_id);
+        let name = process.container_name.clone().or(container_id);
         let name = name.unwrap_or_else(|| process.command.clone());
         let name = TenantName { name, project: process.project.clone() };
         let is_same = |tenant: &Tenant| {
@@ -237,8 +239,4 @@ impl Tenants {
         let mut newest_first = self.clients.iter().rev();
         newest_first.find(|(_, it)| it.introduction == Some((shim, number))).map(|(&id, _)| id)
     }
-}
-
-fn short_id(process: &Identity) -> Option<String> {
-    Some(process.container.as_ref()?.chars().take(SHORT_ID).collect())
 }
