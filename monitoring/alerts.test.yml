@@ -241,12 +241,16 @@ tests:
             exp_annotations:
               summary: A client of over ended with work that may never finish. mps-shim ps shows what is held.
 
-  - name: a starved tenant is named, unless it has low priority
+  - name: a starved tenant is named, unless it has low priority or is alone
     interval: 1m
     input_series:
-      - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="web",priority="normal"}', values: 0.002x15}
-      - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="job",priority="low"}', values: 0.002x15}
+      # The wait of web is that of the starved service in docs/figures.md.
+      - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="web",priority="normal"}', values: 0.00084x15}
       - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="calm",priority="normal"}', values: 0.0003x15}
+      - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="job",priority="low"}', values: 0.002x15}
+      - {series: 'mps_shim_daemon_clients{gpu="g"}', values: 3x15}
+      - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="h",tenant="alone",priority="normal"}', values: 0.002x15}
+      - {series: 'mps_shim_daemon_clients{gpu="h"}', values: 1x15}
     alert_rule_test:
       - {alertname: MpsTenantStarved, eval_time: 9m, exp_alerts: []}
       - alertname: MpsTenantStarved

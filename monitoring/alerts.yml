@@ -108,7 +108,10 @@ groups:
 
       - alert: MpsTenantStarved
         # A tenant of low priority has agreed to wait, and one of high priority waits for its time slice.
-        expr: mps_shim_daemon_tenant_wait_seconds{priority="normal"} > 0.001
+        # The only process on a GPU can wait only for its own kernels.
+        expr: >-
+          mps_shim_daemon_tenant_wait_seconds{priority="normal"} > 0.0004
+          and on (gpu) mps_shim_daemon_clients > 1
         for: 10m
         labels: {severity: warning}
         annotations:
