@@ -39,8 +39,8 @@ ROWS = [
     Row("alone", None, None, job_count=0),
     Row("no MPS", None, None),
     Row("plain MPS", "", ""),
-    Row("service high", "--priority high", ""),
-    Row("jobs low, 20%", "", "--priority low --gpu-share 20"),
+    Row("service at high priority", "--priority high", ""),
+    Row("jobs at low priority, 20% each", "", "--priority low --gpu-share 20"),
 ]
 
 
