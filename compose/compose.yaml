@@ -47,7 +47,7 @@ services:
     # The MPS server holds descriptors for every client, and some engines allow only 1024.
     ulimits:
       nofile: 16384
-    # Its --stop-timeout is 8s, and it may take 2 s more to end the servers.
+    # Its --stop-timeout is 7s, and it may take 2 s more to end the servers.
     stop_grace_period: 11s
     volumes:
       - pipes:/run/mps-shim

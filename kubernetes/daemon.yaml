@@ -24,7 +24,7 @@ spec:
         - key: nvidia.com/gpu
           operator: Exists
       hostPID: true
-      # Its --stop-timeout is 8s, and it may take 2 s more to end the servers.
+      # Its --stop-timeout is 7s, and it may take 2 s more to end the servers.
       terminationGracePeriodSeconds: 11
       containers:
         - name: daemon
