@@ -244,7 +244,7 @@ tests:
   - name: a starved tenant is named, unless it has low priority or is alone
     interval: 1m
     input_series:
-      # The wait of web is that of the starved service in docs/figures.md.
+      # The wait of web is the lower of the two that a starved service had in docs/figures.md.
       - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="web",priority="normal"}', values: 0.00084x15}
       - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="calm",priority="normal"}', values: 0.0003x15}
       - {series: 'mps_shim_daemon_tenant_wait_seconds{gpu="g",tenant="job",priority="low"}', values: 0.002x15}
