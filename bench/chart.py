@@ -18,7 +18,8 @@ def text(x: float, y: float, words: str, anchor: str = "start") -> str:
 
 def chart(title: str, latencies: dict[str, float]) -> str:
     """The scale is logarithmic, since plain MPS can be hundreds of times slower than the rest."""
-    lowest = math.ceil(math.log10(min(latencies.values()))) - 1
+    # An axis that began just under the least value would shrink its bar to nothing.
+    lowest = math.floor(math.log10(min(latencies.values()) / 2))
     highest = math.ceil(math.log10(max(latencies.values())))
     decade = (WIDTH - LABEL_WIDTH - VALUE_WIDTH) / (highest - lowest)
     bottom = TOP + ROW_HEIGHT * len(latencies)

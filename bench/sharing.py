@@ -41,6 +41,7 @@ ROWS = [
     Row("plain MPS", "", ""),
     Row("service at high priority", "--priority high", ""),
     Row("jobs at low priority, 20% each", "", "--priority low --gpu-share 20"),
+    Row("jobs at low priority, 19% each", "", "--priority low --gpu-share 19"),
 ]
 
 

@@ -112,7 +112,7 @@ fn real_workloads() {
         }
     }
 
-    // Not the reset loop: a fault beside it was followed by Xid 109. See docs/figures.md.
+    // Not the reset loop: a fault beside it was followed by Xid 109. See docs/limits.md.
     let poisoned: Vec<_> = workloads()
         .into_iter()
         .filter(|(name, ..)| *name != RESETS)
