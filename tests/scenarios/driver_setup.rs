@@ -150,7 +150,7 @@ fn knobs_give_broken_drivers() {
     let look = |name, value| gpu.tenant("init look").env(name, value).start();
     look("MPS_SIM_FAIL", "cuInit=803").expect("cuInit gave CUDA error 803");
     look("MPS_SIM_FAIL", "cuCtxGetLimit=1000").expect("cuCtxGetLimit gave CUDA error 1000");
-    look("MPS_SIM_CUDA_VERSION", "12020").expect("mps=unknown");
+    gpu.tenant("init").env("MPS_SIM_CUDA_VERSION", "12020").start().expect("mps=unknown");
     assert_eq!(look("MPS_SIM_FAIL", "cuInit=crash").wait(), 139);
     gpu.tenant("init escrow").start().expect("in escrow: 2");
     gpu.tenant("init escrow").env("MPS_SIM_NO_UVM", "1").start().expect("in escrow: 0");
