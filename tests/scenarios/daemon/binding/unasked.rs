@@ -35,7 +35,8 @@ fn one_with_no_agent_is_stopped_by_another_gpu_s_orders_with_or_without_a_daemon
     needs_simulator!();
     let (_kept, host) = Host::keeping(Gpu::setup().gpus(2), "");
     host.order("gpu cordon 1");
-    // It opens no context: a stop in that handshake would close the server to the second client.
+    // The client is found only after `cuInit`'s handshake. It opens no context, since a stop in a
+    // context's handshake would close the server to the second client.
     let script = format!("cd $0; {PIPES}=1 exec {NO_AGENT} init idle");
     // The daemon or the shim may be the first to see it, and the status tells which.
     let stopped = scripted(&host, "", &script).finish();
